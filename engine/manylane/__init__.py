@@ -1,0 +1,1 @@
+"""An async, multi-tenant execution engine for neural networks."""

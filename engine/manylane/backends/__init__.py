@@ -1,0 +1,1 @@
+"""Backends: the interface, the NumPy `reference` backend and the `cpu` backend."""

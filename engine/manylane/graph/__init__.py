@@ -1,0 +1,24 @@
+"""Tensors, layers and graphs: what every stage of a load reads and rewrites."""
+
+from manylane.graph.dims import Dim, Shape, Unknown
+from manylane.graph.graph import Graph, Links, subgraphs
+from manylane.graph.layer import Layer, LayerInfo
+from manylane.graph.tensor import Array, DType, Kind, Quantization, Tensor, TensorInfo, Value
+
+__all__ = [
+    "Array",
+    "DType",
+    "Dim",
+    "Graph",
+    "Kind",
+    "Layer",
+    "LayerInfo",
+    "Links",
+    "Quantization",
+    "Shape",
+    "Tensor",
+    "TensorInfo",
+    "Unknown",
+    "Value",
+    "subgraphs",
+]

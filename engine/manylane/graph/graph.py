@@ -1,0 +1,70 @@
+"""The graph: layers in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from manylane.graph.layer import Layer
+from manylane.graph.tensor import Tensor
+from manylane.profiling.profiler import Profiler
+
+
+@dataclass(eq=False)
+class Graph:
+    """A network. Every tensor is an input, a constant, or the output of exactly one layer.
+
+    A subgraph (a branch, a loop's body) is a `Graph` among a layer's attributes. It is closed:
+    apart from constants, what it needs of the graph around it arrives as trailing inputs, which
+    match the last `captures` inputs of that layer.
+
+    `aliases` maps further accepted names to input names.
+    """
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    name: str = ""
+    metadata: dict[str, bytes] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    profiler: Profiler = field(default_factory=Profiler, repr=False)
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and all the graphs nested in it, outermost first."""
+        yield self
+        for layer in self.layers:
+            for subgraph in subgraphs(layer).values():
+                yield from subgraph.walk()
+
+
+def subgraphs(layer: Layer) -> dict[str, Graph]:
+    return {key: value for key, value in layer.attributes.items() if isinstance(value, Graph)}
+
+
+class Links:
+    """Who writes and who reads each tensor, as of the moment this index was made."""
+
+    def __init__(self, layers: Iterable[Layer], outputs: Iterable[Tensor]) -> None:
+        self.outputs = set(outputs)
+        self.producers: dict[Tensor, Layer] = {}
+        self.consumers: defaultdict[Tensor, list[Layer]] = defaultdict(list)
+        for layer in layers:
+            self.producers.update(dict.fromkeys(layer.outputs, layer))
+            for tensor in dict.fromkeys(layer.operands):
+                self.consumers[tensor].append(layer)
+
+    def producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
+        """The layer that writes `tensor`, if it is one of `ops` (or there are none)."""
+        layer = None if tensor is None else self.producers.get(tensor)
+        return layer if layer and (not ops or layer.op in ops) else None
+
+    def sole_consumer(self, tensor: Tensor, *ops: str) -> Layer | None:
+        """The one layer that needs `tensor`, if it is one of `ops` (or there are none)."""
+        readers = self.consumers[tensor]
+        if len(readers) != 1 or tensor in self.outputs:
+            return None
+        return readers[0] if not ops or readers[0].op in ops else None
+
+    def is_used(self, tensor: Tensor) -> bool:
+        return bool(self.consumers[tensor]) or tensor in self.outputs

@@ -1,0 +1,59 @@
+"""Layers: the nodes of a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from manylane.graph.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInfo:
+    """A layer of a loaded network, as users and logs see it."""
+
+    id: int
+    name: str
+    op: str
+    backend: str
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    """One operator applied to tensors. None stands for an optional input that is left out.
+
+    `attributes` holds every attribute of the operator, defaults included. `sources` names the
+    model's nodes that this layer stands for. `payload` belongs to the backend that made the layer
+    in a substitution, and carries whatever that backend needs to build the workload.
+    """
+
+    op: str
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    sources: tuple[str, ...] = ()
+    backend: str | None = None
+    payload: Any = None
+
+    def input(self, slot: int) -> Tensor | None:
+        """The tensor in an optional slot."""
+        return self.inputs[slot] if slot < len(self.inputs) else None
+
+    def operand(self, slot: int) -> Tensor:
+        """The tensor in a required slot."""
+        tensor = self.inputs[slot]
+        assert tensor is not None
+        return tensor
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The inputs that are present."""
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.name!r}"

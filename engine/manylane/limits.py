@@ -1,0 +1,8 @@
+"""The stated limits, each well above what real models need. `docs/limits.md` lists them."""
+
+MAX_TENSOR_BYTES = 4 << 30
+MAX_RANK = 32
+MAX_LAYERS = 200_000
+MAX_NESTING = 32
+MAX_FOLDED_BYTES = 64 << 20
+"""How far one folded constant may outgrow the constants it is computed from."""

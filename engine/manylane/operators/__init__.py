@@ -1,0 +1,6 @@
+"""One definition per operator. Importing a family's module adds it to `OPERATORS`."""
+
+from manylane.operators.application import blame, compute, infer, make_layer, output_shapes
+from manylane.operators.definition import OPERATORS, Operator
+
+__all__ = ["OPERATORS", "Operator", "blame", "compute", "infer", "make_layer", "output_shapes"]

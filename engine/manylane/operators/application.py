@@ -1,0 +1,129 @@
+"""Applying an operator: to tensors, which makes a layer, and to values, which computes."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from manylane.errors import ManylaneError, ModelError, UnsupportedError
+from manylane.graph import Layer, Shape, Tensor, Unknown, Value
+from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
+from manylane.operators.definition import OPERATORS, Operator
+
+MISFITS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+"""What Python and NumPy raise when a rule or a meaning is given arguments that do not fit."""
+
+
+def make_layer(
+    op: str,
+    inputs: Sequence[Tensor | None],
+    attributes: Mapping[str, Any] | None = None,
+    *,
+    outputs: int | Sequence[str] = 1,
+    name: str = "",
+) -> Layer:
+    """A checked layer with new output tensors, whose types and shapes are inferred."""
+    if op not in OPERATORS:
+        raise UnsupportedError(f"operator {op}")
+    definition = OPERATORS[op]
+    names = [f"{name}:{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
+    given = dict(attributes or {})
+    if "output_count" in definition.defaults:
+        given["output_count"] = len(names)
+    results = [Tensor(each, np.dtype(np.void)) for each in names]
+    layer = Layer(op, list(inputs), results, definition.defaults | given, name, (name,))
+    while layer.inputs and layer.inputs[-1] is None:
+        layer.inputs.pop()
+    _check_arguments(layer, definition)
+    infer(layer)
+    return layer
+
+
+def infer(layer: Layer) -> None:
+    """Sets the kinds, types and shapes of a layer's outputs from its inputs."""
+    definition, count = OPERATORS[layer.op], len(layer.outputs)
+    with blame(layer, ModelError):
+        dtypes = definition.dtype(*layer.inputs, **layer.attributes)
+        kinds: Any = definition.kind
+        if callable(kinds):
+            kinds = kinds(*layer.inputs, **layer.attributes)
+        try:
+            shapes = output_shapes(definition, layer.inputs, layer.attributes)
+        except Unknown:
+            shapes = [None] * count
+        if not 0 < count <= len(shapes):
+            raise ModelError(f"it has {count} outputs, and can have 1 to {len(shapes)}")
+        for slot, tensor in enumerate(layer.outputs):
+            tensor.dtype = np.dtype(dtypes[slot] if isinstance(dtypes, list) else dtypes)
+            tensor.kind = kinds[slot] if isinstance(kinds, list) else kinds
+            tensor.shape = shapes[slot]
+            check_size(tensor.shape or (), tensor.dtype.itemsize)
+
+
+def output_shapes(
+    definition: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+) -> Sequence[Any]:
+    """The shape (or None) of each output that the operator can have. May raise `Unknown`."""
+    shapes = definition.shape(*inputs, **attributes) if definition.shape else None
+    if shapes is None:
+        raise Unknown
+    return shapes if isinstance(shapes, list) else [shapes]
+
+
+def check_size(shape: Shape, itemsize: int) -> None:
+    """Refuses a shape that is invalid or past the limits, however its symbols turn out."""
+    known = [dim for dim in shape if isinstance(dim, int)]
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"a tensor has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+    if known and min(known) < 0:
+        raise ModelError(f"shape {list(shape)} has a negative dimension")
+    if itemsize * math.prod(filter(None, known)) > MAX_TENSOR_BYTES:
+        raise ModelError(f"shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES:,} bytes")
+
+
+def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+    """The outputs of an operator without subgraphs, as a list. Sizes are checked first."""
+    if definition.shape and all(v is None or isinstance(v, np.ndarray) for v in values):
+        tensors = [None if value is None else Tensor.constant(value) for value in values]
+        try:
+            for shape in output_shapes(definition, tensors, attributes):
+                check_size(shape or (), 1)
+        except Unknown:
+            pass
+    with np.errstate(all="ignore"):
+        results = definition.compute(*values, **attributes)
+    results = results if isinstance(results, tuple) else (results,)
+    return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+
+
+@contextmanager
+def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
+    """Turns a failure of a rule or a meaning into `error_type`, naming the layer."""
+    try:
+        yield
+    except (ModelError, *MISFITS) as error:
+        raise error_type(f"{layer}: {error}") from error
+
+
+def _check_arguments(layer: Layer, definition: Operator) -> None:
+    unsupported = [name for name in layer.attributes if name not in definition.defaults]
+    unsupported += [
+        f"{name}={layer.attributes[name]!r}"
+        for name, allowed in definition.choices.items()
+        if not any(np.array_equal(layer.attributes[name], choice) for choice in allowed)
+        and layer.attributes[name] is not inspect.Parameter.empty
+    ]
+    if unsupported:
+        raise UnsupportedError(f"attribute {', '.join(unsupported)} of {layer.op}")
+    for name, value in layer.attributes.items():
+        if value is inspect.Parameter.empty:
+            raise ModelError(f"{layer}: attribute {name} is missing")
+    least, most = definition.arity
+    if not least <= len(layer.inputs) <= most or None in layer.inputs[:least]:
+        expected = least if least == most else f"{least} to {most}"
+        raise ModelError(f"{layer}: it has {len(layer.operands)} inputs, and takes {expected}")

@@ -1,0 +1,112 @@
+"""What an operator is: attributes, a type rule, a shape rule, and a meaning in NumPy.
+
+Operators follow the newest ONNX opset, and importers translate to them. The meaning is one
+function: its positional parameters are the inputs, and its keyword-only parameters, with their
+defaults, are the attributes. A `Literal` annotation lists the values that an attribute may take.
+A keyword named `output_count` is filled in with the number of the layer's outputs.
+
+    @operator("Flatten", shape=flatten_shape)
+    def flatten(x: Array, *, axis: int = 1) -> Array: ...
+
+Rules take the same arguments, with a `Tensor` in place of each array. A shape rule gives a shape,
+or a list of shapes for several outputs. It raises `ModelError` for inputs that do not fit
+together, and kernels rely on that: given numbers, a rule checks everything that an index is
+computed from. It raises `Unknown` (which `Tensor` and `Dim` do for it) where it cannot tell yet.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from numpy.typing import DTypeLike
+
+from manylane.graph import Kind, Shape, Tensor, Value
+
+Meaning = TypeVar("Meaning", bound=Callable[..., Any])
+ShapeRule: TypeAlias = Callable[..., Shape | Sequence[Shape | None] | None]
+TypeRule: TypeAlias = Callable[..., DTypeLike | list[DTypeLike]]
+KindRule: TypeAlias = Callable[..., Kind | list[Kind]]
+
+Steps: TypeAlias = Generator[Any, None, Sequence[Value]]
+Body: TypeAlias = Callable[..., Steps]
+"""A subgraph, as a meaning sees it: `outputs = yield from body(*inputs)`.
+
+The meaning of an operator with subgraphs is a generator, so that a run can pause inside it.
+"""
+
+
+def like_first(first: Tensor, *_: Tensor | None, **__: Any) -> DTypeLike:
+    return first.dtype
+
+
+def always(dtype: DTypeLike) -> TypeRule:
+    return lambda *_, **__: dtype
+
+
+def same_shape(first: Tensor, *_: Tensor | None, **__: Any) -> Shape:
+    return first.dims
+
+
+@dataclass(frozen=True)
+class Operator:
+    """
+    name: ONNX's name, prefixed with the domain outside the default one: "ai.onnx.ml.Scaler".
+    compute: the meaning. It gives one value, or a tuple for several, and never writes its inputs.
+    shape: None where the output's shape depends on the data.
+    dtype, kind: one answer for all outputs, or a list with one for each. Neither may be unknown.
+    shaped_by: the slots of the inputs whose values, and not only shapes, the shape rule reads.
+    pure: False for operators that may neither be folded nor merged, such as random ones.
+    """
+
+    name: str
+    compute: Callable[..., Any]
+    shape: ShapeRule | None = None
+    dtype: TypeRule = like_first
+    kind: KindRule | Kind = "tensor"
+    shaped_by: tuple[int, ...] = ()
+    pure: bool = True
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.compute).parameters
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Each attribute's default, which is `inspect.Parameter.empty` for a required one."""
+        return {p.name: p.default for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        """The values allowed to each attribute that has a fixed set of them."""
+        hints = typing.get_type_hints(self.compute)
+        return {
+            name: typing.get_args(hints[name])
+            for name in self.defaults
+            if typing.get_origin(hints.get(name)) is Literal
+        }
+
+    @cached_property
+    def arity(self) -> tuple[int, float]:
+        """The least and the greatest number of inputs."""
+        kinds = [p.kind for p in self.parameters.values()]
+        slots = [p for p in self.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+        return sum(p.default is p.empty for p in slots), float("inf") if variadic else len(slots)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(name: str, **rules: Any) -> Callable[[Meaning], Meaning]:
+    """Adds the decorated meaning to `OPERATORS`. `rules` are the fields of `Operator`."""
+
+    def define(compute: Meaning) -> Meaning:
+        OPERATORS[name] = Operator(name, compute, **rules)
+        return compute
+
+    return define

@@ -1,0 +1,1 @@
+"""Profilers, log events, and reports made from logs."""
