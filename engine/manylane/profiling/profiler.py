@@ -2,15 +2,62 @@
 
 from __future__ import annotations
 
+import itertools
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from manylane.errors import UsageError
+from manylane.profiling.records import RunRecord
+from manylane.profiling.summary import LayerSummary, LayerTotals
+
 
 class Profiler:
+    """Times a network's load and, while it is enabled, its runs. Any thread may use it.
+
+    Its memory does not grow with the number of runs.
+    """
+
     def __init__(self) -> None:
         self.enabled = False
         self.phases: dict[str, float] = {}
+        self.logs_layers = True
+        self._every = 1
+        self._threshold_ns = 0.0
+        self._requests = itertools.count()
+        self._lock = threading.Lock()
+        self._totals: LayerTotals | None = None
+
+    def enable(self, *, every: int = 1, slower_than: float = 0, layers: bool = True) -> None:
+        """Profiles one request in `every`, from the next one on.
+
+        Of those, it keeps the ones that took at least `slower_than` seconds, waiting included.
+        With `layers=False`, events leave the list of layers out.
+        """
+        if not isinstance(every, int) or every < 1:
+            raise UsageError(f"every must be a whole number, 1 or more, not {every!r}")
+        if not isinstance(slower_than, int | float) or not slower_than >= 0:
+            raise UsageError(f"slower_than must be 0 or more seconds, not {slower_than!r}")
+        self._every = every
+        self._threshold_ns = slower_than * 1e9
+        self._requests = itertools.count()
+        self.logs_layers = layers
+        self.enabled = True
+
+    def disable(self) -> None:
+        """Stops profiling new requests. The summary stays."""
+        self.enabled = False
+
+    def summary(self) -> tuple[LayerSummary, ...]:
+        """Each layer's figures over the successful runs that were kept, in running order."""
+        with self._lock:
+            return () if self._totals is None else self._totals.summarize()
+
+    def reset(self) -> None:
+        """Forgets the runs so far."""
+        with self._lock:
+            self._totals = None
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -20,3 +67,19 @@ class Profiler:
             yield
         finally:
             self.phases[name] = self.phases.get(name, 0) + (time.perf_counter_ns() - start) / 1e3
+
+    def samples_next(self) -> bool:
+        """Whether to time the request that is being submitted. The runtime asks once for each."""
+        return self.enabled and next(self._requests) % self._every == 0
+
+    def record(self, run: RunRecord) -> bool:
+        """Takes a sampled request that has ended, and says whether it is to be logged."""
+        if run.total_ns < self._threshold_ns:
+            return False
+        if run.status == "ok" and run.layer_ns is not None:
+            with self._lock:
+                # Another list of layers means that the network has been replaced.
+                if self._totals is None or self._totals.layers is not run.layers:
+                    self._totals = LayerTotals(run.layers)
+                self._totals.add(run.layer_ns, run.layer_costs)
+        return True

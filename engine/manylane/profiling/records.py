@@ -1,0 +1,68 @@
+"""What the runtime tells the profiler and the log. Plain data, cheap to make on a worker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from manylane.graph import Array, LayerInfo
+
+Status: TypeAlias = Literal["ok", "failed", "cancelled", "timeout", "refused"]
+
+
+def new_id() -> str:
+    """An id that no other process has, even one that was forked from this one."""
+    return os.urandom(8).hex()
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkLabel:
+    """How events name one load. Make one per `Network` and keep it across replacements."""
+
+    name: str
+    tenant: str
+    id: str = field(default_factory=new_id)
+
+
+@dataclass(slots=True)
+class RunRecord:
+    """One request, once it has ended. Nothing in it may change after it has been handed over.
+
+    Instants are `time.monotonic_ns()` and durations are nanoseconds. The four parts of the wall
+    time do not overlap: `queue_ns` until a worker first took the request, `planning_ns`, `run_ns`
+    on a worker (planning aside), and `preempted_ns` paused between two slices. `cpu_ns` includes
+    what other workers gave.
+    """
+
+    status: Status
+    tenant: str
+    priority: str
+    """The name of the `Priority`, such as "MEDIUM"."""
+    submitted_ns: int
+    context: Context | None = None
+    """`contextvars.copy_context()` of the caller, taken at submission."""
+    input_shapes: Mapping[str, Sequence[int] | None] = field(default_factory=dict)
+    """None for a value that is no tensor."""
+    queue_ns: int = 0
+    planning_ns: int = 0
+    run_ns: int = 0
+    preempted_ns: int = 0
+    cpu_ns: int = 0
+    slices: Sequence[tuple[int, int, int]] = ()
+    """(worker, start, end) of each stretch that the run spent on a worker."""
+    batch: int = 1
+    """How many requests were merged into the run."""
+    layers: Sequence[LayerInfo] = ()
+    """`Program.layers`: the same object for every run of one program."""
+    layer_ns: Array | None = None
+    """By layer id, if the run was timed."""
+    layer_costs: Array | None = None
+    """`Run.layer_costs()`: a row of (operations, bytes) per layer."""
+
+    @property
+    def total_ns(self) -> int:
+        return self.queue_ns + self.planning_ns + self.run_ns + self.preempted_ns
