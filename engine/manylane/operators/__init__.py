@@ -1,5 +1,16 @@
 """One definition per operator. Importing a family's module adds it to `OPERATORS`."""
 
+from manylane.operators import (  # noqa: F401
+    activations,
+    casts,
+    creation,
+    elementwise,
+    gathering,
+    reductions,
+    sampling,
+    shapes,
+    slicing,
+)
 from manylane.operators.application import blame, compute, infer, make_layer, output_shapes
 from manylane.operators.definition import OPERATORS, Operator
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from manylane.errors import ManylaneError, ModelError, UnsupportedError
-from manylane.graph import Layer, Shape, Tensor, Unknown, Value
+from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
 
@@ -55,7 +56,7 @@ def infer(layer: Layer) -> None:
         try:
             shapes = output_shapes(definition, layer.inputs, layer.attributes)
         except Unknown:
-            shapes = [None] * count
+            shapes = _outline(definition, layer)
         if not 0 < count <= len(shapes):
             raise ModelError(f"it has {count} outputs, and can have 1 to {len(shapes)}")
         for slot, tensor in enumerate(layer.outputs):
@@ -63,6 +64,31 @@ def infer(layer: Layer) -> None:
             tensor.kind = kinds[slot] if isinstance(kinds, list) else kinds
             tensor.shape = shapes[slot]
             check_size(tensor.shape or (), tensor.dtype.itemsize)
+
+
+def _outline(definition: Operator, layer: Layer) -> Sequence[Shape | None]:
+    """What can be told of the shapes when only a run will give the values that decide them."""
+    inputs, guesses = list(layer.inputs), set()
+    for slot in definition.shaped_by:
+        tensor = layer.input(slot)
+        if tensor is None or tensor.shape is None or tensor.dtype.kind not in "iu":
+            continue
+        hidden = tensor.value is None and tensor.symbolic is None
+        if hidden and isinstance(tensor.size, int) and tensor.size <= 2 * MAX_RANK:
+            values = np.empty(tensor.size, object)
+            values[:] = [dims.unknown() for _ in values]
+            guesses.update(symbol for value in values for symbol in dims.symbols(value))
+            inputs[slot] = replace(tensor, symbolic=values.reshape(tensor.shape))
+
+    def forget(dim: Dim) -> Dim:
+        # Symbols are taken to be lengths, which these values need not be.
+        return dim if guesses.isdisjoint(dims.symbols(dim)) else dims.unknown()
+
+    with suppress(Unknown):
+        if guesses:
+            shapes = output_shapes(definition, inputs, layer.attributes)
+            return [shape and tuple(map(forget, shape)) for shape in shapes]
+    return [None] * len(layer.outputs)
 
 
 def output_shapes(

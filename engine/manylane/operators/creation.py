@@ -1,0 +1,106 @@
+"""Tensors made from a description: fills, ranges and masks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import Array, DType, Shape, Tensor
+from manylane.graph.dims import ceil_div, maximum
+from manylane.operators.arguments import (
+    constants,
+    data_then_integers,
+    is_float,
+    normalize_axis,
+    require_integers,
+    require_scalar,
+    same_type,
+    scalar,
+    widen,
+)
+from manylane.operators.definition import operator
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def fill_type(shape: Tensor, *, value: Array | None = None) -> DType:
+    require_integers(shape)
+    if value is not None and value.size != 1:
+        raise ModelError(f"the value must be one element, and has {value.size}")
+    return FLOAT32 if value is None else value.dtype
+
+
+def fill_shape(shape: Tensor, **_: Any) -> Shape:
+    return tuple(shape.ints())
+
+
+@operator("ConstantOfShape", shape=fill_shape, dtype=fill_type, shaped_by=(0,))
+def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
+    return np.full(shape.ravel().tolist(), np.float32(0) if value is None else value.reshape(()))
+
+
+def range_shape(start: Tensor, limit: Tensor, delta: Tensor, **_: Any) -> Shape:
+    first, last, step = scalar(start), scalar(limit), scalar(delta)
+    if step == 0:
+        raise ModelError("the step is zero")
+    if is_float(start.dtype):
+        # Subtracting in the tensors' own precision is what exporters count on.
+        distance = widen(limit.array.reshape(())) - widen(start.array.reshape(()))
+        return (max(math.ceil(float(distance) / float(step)), 0),)
+    count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
+    return (maximum(count, 0),)
+
+
+@operator("Range", shape=range_shape, dtype=same_type, shaped_by=(0, 1, 2))
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: Any = FLOAT32) -> Array:
+    """Floats are computed in float64, which is at least what any `stash_type` asks for."""
+    (count,) = range_shape(*constants(start, limit, delta))
+    return (start.item() + np.arange(int(count)) * delta.item()).astype(start.dtype)
+
+
+def eye_shape(x: Tensor, **_: Any) -> Shape:
+    if x.rank != 2:
+        raise ModelError(f"the input must be a matrix, and has shape {list(x.dims)}")
+    return x.dims
+
+
+def given_or_like(x: Tensor, *, dtype: DType | None = None, **_: Any) -> DType:
+    return x.dtype if dtype is None else dtype
+
+
+@operator("EyeLike", shape=eye_shape, dtype=given_or_like)
+def eye_like(x: Array, *, dtype: DType | None = None, k: int = 0) -> Array:
+    return np.eye(x.shape[0], x.shape[1], k, x.dtype if dtype is None else dtype)
+
+
+def trilu_shape(x: Tensor, k: Tensor | None = None, **_: Any) -> Shape:
+    require_scalar(k, "the diagonal")
+    if x.rank < 2:
+        raise ModelError(f"the input must hold matrices, and has shape {list(x.dims)}")
+    return x.dims
+
+
+@operator("Trilu", shape=trilu_shape, dtype=data_then_integers)
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    diagonal = 0 if k is None else k.item()
+    kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
+    return np.where(kept, x, np.array("" if x.dtype.kind == "O" else 0, x.dtype))
+
+
+def one_hot_shape(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Shape:
+    if values.size != 2 and isinstance(values.size, int):
+        raise ModelError(f"the values must be [off, on], and have shape {list(values.dims)}")
+    axis = normalize_axis(axis, indices.rank + 1)
+    classes = int(scalar(depth)) if is_float(depth.dtype) else scalar(depth)
+    return (*indices.dims[:axis], classes, *indices.dims[axis:])
+
+
+@operator("OneHot", shape=one_hot_shape, dtype=lambda *inputs, **_: inputs[2].dtype, shaped_by=(1,))
+def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
+    classes, wanted = int(depth.item()), indices.astype(np.int64)
+    hot = np.where(wanted < 0, wanted + classes, wanted)[..., None] == np.arange(classes)
+    return values.ravel()[np.moveaxis(hot, -1, axis).view(np.uint8)]

@@ -1,0 +1,134 @@
+"""Operators that read a shape, or give the same elements another one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import Array, Dim, Shape, Tensor, Value
+from manylane.graph.dims import differ, unknown
+from manylane.operators.arguments import (
+    constants,
+    data_then_integers,
+    normalize_axes,
+    normalize_axis,
+)
+from manylane.operators.definition import always, operator, same_shape
+
+
+@operator("Identity", shape=same_shape, kind=lambda x: x.kind)
+def identity(x: Value) -> Value:
+    return x
+
+
+def shape_shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Shape:
+    return (unknown() if x.shape is None else len(x.shape[start:end]),)
+
+
+@operator("Shape", shape=shape_shape, dtype=always(np.int64))
+def shape(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Size", shape=lambda x: (), dtype=always(np.int64))
+def size(x: Array) -> Array:
+    return np.array(x.size, np.int64)
+
+
+def reshape_shape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Shape:
+    wanted = target.ints()
+    if x.shape is None:
+        return tuple(unknown() if dim in (0, -1) else dim for dim in wanted)
+    dims = wanted
+    if not allowzero and 0 in wanted:
+        if 0 in wanted[x.rank :]:
+            raise _cannot_reshape(x, wanted)
+        dims = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(wanted)]
+    if -1 in dims:
+        open_axis = dims.index(-1)
+        before, after = dims[:open_axis], dims[open_axis + 1 :]
+        rest = _product((*before, *after))
+        if rest == 0:
+            raise _cannot_reshape(x, wanted)
+        dims = [*before, x.size // rest, *after]
+        if not isinstance(dims[open_axis], int):
+            return tuple(dims)
+    if any(isinstance(dim, int) and dim < 0 for dim in dims) or differ(_product(dims), x.size):
+        raise _cannot_reshape(x, wanted)
+    return tuple(dims)
+
+
+@operator("Reshape", shape=reshape_shape, dtype=data_then_integers, shaped_by=(1,))
+def reshape(x: Array, target: Array, *, allowzero: int = 0) -> Array:
+    return x.reshape(reshape_shape(*constants(x, target), allowzero=allowzero))
+
+
+def flatten_shape(x: Tensor, *, axis: int = 1) -> Shape:
+    if x.shape is None:
+        return (unknown(), unknown())
+    axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return (_product(x.shape[:axis]), _product(x.shape[axis:]))
+
+
+@operator("Flatten", shape=flatten_shape)
+def flatten(x: Array, *, axis: int = 1) -> Array:
+    return x.reshape(flatten_shape(Tensor.constant(x), axis=axis))
+
+
+def squeeze_shape(x: Tensor, axes: Tensor | None = None) -> Shape:
+    if axes is None:
+        return tuple(dim for dim in x.dims if int(dim) != 1)
+    dropped = {normalize_axis(axis, x.rank) for axis in axes.ints()}
+    for axis in dropped:
+        if differ(x.dims[axis], 1):
+            raise ModelError(f"axis {axis} of shape {list(x.dims)} does not have length 1")
+    return tuple(dim for axis, dim in enumerate(x.dims) if axis not in dropped)
+
+
+@operator("Squeeze", shape=squeeze_shape, dtype=data_then_integers, shaped_by=(1,))
+def squeeze(x: Array, axes: Array | None = None) -> Array:
+    return x.reshape(squeeze_shape(*constants(x, axes)))
+
+
+def unsqueeze_shape(x: Tensor, axes: Tensor) -> Shape:
+    dims, added = list(x.dims), axes.ints()
+    for axis in sorted(normalize_axes(added, len(dims) + len(added))):
+        dims.insert(axis, 1)
+    return tuple(dims)
+
+
+@operator("Unsqueeze", shape=unsqueeze_shape, dtype=data_then_integers, shaped_by=(1,))
+def unsqueeze(x: Array, axes: Array) -> Array:
+    return x.reshape(unsqueeze_shape(*constants(x, axes)))
+
+
+def permutation(rank: int, perm: tuple[int, ...] | None) -> tuple[int, ...]:
+    """For each axis of a Transpose's output, the axis of its input."""
+    if perm is None:
+        return tuple(reversed(range(rank)))
+    if sorted(perm) != list(range(rank)):
+        raise ModelError(f"perm {list(perm)} is not a permutation of {rank} axes")
+    return tuple(perm)
+
+
+def transpose_shape(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Shape:
+    if x.shape is None and perm is not None:
+        return tuple(unknown() for _ in permutation(len(perm), perm))
+    dims = x.dims
+    return tuple([dims[axis] for axis in permutation(len(dims), perm)])
+
+
+@operator("Transpose", shape=transpose_shape)
+def transpose(x: Array, *, perm: tuple[int, ...] | None = None) -> Array:
+    return x.transpose(permutation(x.ndim, perm))
+
+
+def _product(dims: Any) -> Dim:
+    return math.prod(dims)
+
+
+def _cannot_reshape(x: Tensor, wanted: list[Dim]) -> ModelError:
+    return ModelError(f"shape {list(x.dims)} cannot be reshaped to {wanted}")
