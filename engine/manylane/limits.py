@@ -6,3 +6,5 @@ MAX_LAYERS = 200_000
 MAX_NESTING = 32
 MAX_FOLDED_BYTES = 64 << 20
 """How far one folded constant may outgrow the constants it is computed from."""
+MAX_WINDOW = 1 << 20
+"""The largest stride, dilation, padding or number of elements of a sliding window."""

@@ -3,10 +3,17 @@
 from manylane.operators import (  # noqa: F401
     activations,
     casts,
+    convolution,  # noqa: F401
     creation,
     elementwise,
     gathering,
+    matrices,  # noqa: F401
+    normalization,  # noqa: F401
+    pooling,  # noqa: F401
+    quantization,  # noqa: F401
+    recurrent,  # noqa: F401
     reductions,
+    resize,  # noqa: F401
     sampling,
     shapes,
     slicing,
