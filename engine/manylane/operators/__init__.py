@@ -3,17 +3,18 @@
 from manylane.operators import (  # noqa: F401
     activations,
     casts,
-    convolution,  # noqa: F401
+    convolution,
     creation,
+    dimensions,
     elementwise,
     gathering,
-    matrices,  # noqa: F401
-    normalization,  # noqa: F401
-    pooling,  # noqa: F401
-    quantization,  # noqa: F401
-    recurrent,  # noqa: F401
+    matrices,
+    normalization,
+    pooling,
+    quantization,
+    recurrent,
     reductions,
-    resize,  # noqa: F401
+    resize,
     sampling,
     shapes,
     slicing,

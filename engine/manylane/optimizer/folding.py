@@ -1,0 +1,137 @@
+"""Computes at load time whatever does not depend on a request's data."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import Graph, Layer, Tensor, dims, subgraphs
+from manylane.limits import MAX_FOLDED_BYTES
+from manylane.operators import OPERATORS, blame, compute, infer
+from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
+from manylane.optimizer.families import WEIGHTED
+from manylane.optimizer.quantized import integer_operands, move_quantized_constant
+from manylane.optimizer.rewriter import Replacement, Rewriter, constant, first_of, scalar
+from manylane.optimizer.shapes import evaluate_symbolically
+
+_REPEATERS = ("ConstantOfShape", "Expand", "Tile")
+_MAX_REPEATED_BYTES = 1 << 20
+"""Past this, writing the copies at each run is cheaper than keeping and reading them."""
+
+
+def fold(graph: Graph) -> None:
+    """Infers every shape anew, and folds as it goes, since each feeds the other. Subgraphs too."""
+    _Folding(graph, _Allowance(graph), certain=True).run()
+
+
+class _Allowance:
+    """Bounds the bytes, and with them the time, that all the folding of a model may take."""
+
+    def __init__(self, graph: Graph) -> None:
+        tensors = {t for each in graph.walk() for layer in each.layers for t in layer.operands}
+        weights = sum(tensor.value.nbytes for tensor in tensors if tensor.value is not None)
+        self.bytes = 4 * (MAX_FOLDED_BYTES + weights)
+
+
+class _Folding:
+    """`certain` is false for a subgraph: it may never run, so what fails in it is no error yet."""
+
+    def __init__(self, graph: Graph, allowance: _Allowance, *, certain: bool) -> None:
+        self._graph, self._allowance, self._certain = graph, allowance, certain
+        self._integer_operands: set[Tensor] = set()
+        self._weights: set[Tensor] = set()
+        self._survey(graph)
+        self._simplify = first_of(
+            move_quantized_constant, evaluate_symbolically, *SIMPLIFICATIONS, Duplicates()
+        )
+
+    def run(self) -> None:
+        Rewriter(self._graph).sweep(self._visit)
+
+    def _survey(self, graph: Graph) -> None:
+        self._integer_operands |= integer_operands(graph)
+        for layer in graph.layers:
+            if layer.op in WEIGHTED:
+                self._weights.update(layer.operands[1:])
+
+    def _visit(self, rewriter: Rewriter, layer: Layer) -> Replacement:
+        if layer.op == "If" and (condition := scalar(layer.input(0))) is not None:
+            branch = layer.attributes["then_branch" if condition else "else_branch"]
+            self._survey(branch)
+            return rewriter.inline(branch, layer.operands[1:])
+        for subgraph in subgraphs(layer).values():
+            _describe_captures(subgraph, layer)
+            _Folding(subgraph, self._allowance, certain=False).run()
+        try:
+            _infer_again(layer)
+            constants = self._compute(layer)
+        except ModelError:
+            if self._certain:
+                raise
+            for tensor in layer.outputs:
+                tensor.shape = None
+            return None
+        return constants or self._simplify(rewriter, layer)
+
+    def _compute(self, layer: Layer) -> list[Tensor] | None:
+        if not self._is_foldable(layer):
+            return None
+        room = self._room(layer)
+        if sum(map(_expected_bytes, layer.outputs)) > room:
+            return None
+        values = [None if tensor is None else tensor.value for tensor in layer.inputs]
+        with blame(layer, ModelError):
+            results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
+        size = sum(result.nbytes for result in results)
+        self._allowance.bytes -= size
+        if size > room:
+            return None
+        return [constant(r, name=t.name) for r, t in zip(results, layer.outputs, strict=True)]
+
+    def _is_foldable(self, layer: Layer) -> bool:
+        return (
+            all(tensor.value is not None for tensor in layer.operands)
+            and all(tensor.kind == "tensor" for tensor in layer.outputs)
+            and OPERATORS[layer.op].pure
+            and not subgraphs(layer)
+            and not (layer.op == "DequantizeLinear" and layer.output in self._integer_operands)
+        )
+
+    def _room(self, layer: Layer) -> int:
+        repeats = layer.op in _REPEATERS and layer.output not in self._weights
+        growth = _MAX_REPEATED_BYTES if repeats else MAX_FOLDED_BYTES
+        given = sum(tensor.array.nbytes for tensor in layer.operands)
+        # Widening half-precision weights always fits.
+        return min(given * (2 if layer.op == "Cast" else 1) + growth, self._allowance.bytes)
+
+
+def _expected_bytes(tensor: Tensor) -> int:
+    known = [dim for dim in tensor.shape or () if isinstance(dim, int)]
+    return int(np.prod(known)) * tensor.dtype.itemsize
+
+
+def _infer_again(layer: Layer) -> None:
+    if layer.op != "Dimensions":
+        for tensor in layer.outputs:
+            tensor.symbolic = None
+    infer(layer)
+
+
+def _describe_captures(subgraph: Graph, layer: Layer) -> None:
+    """Tells a subgraph what has become known of the tensors that it takes from around it."""
+    count = layer.attributes.get("captures", 0)
+    if not count:
+        return
+    constants: dict[Tensor | None, Tensor] = {}
+    for inner, outer in zip(subgraph.inputs[-count:], layer.operands[-count:], strict=True):
+        if outer.shape is not None:
+            inner.shape = tuple(
+                dim if isinstance(dim, int) else dims.symbol(inner.name, axis)
+                for axis, dim in enumerate(outer.shape)
+            )
+        if outer.value is not None:
+            constants[inner] = dataclasses.replace(outer)
+    for each in subgraph.layers if constants else ():
+        each.inputs = [constants.get(tensor, tensor) for tensor in each.inputs]

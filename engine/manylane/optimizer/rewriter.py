@@ -1,0 +1,212 @@
+"""The sweep that every pass is made of: it offers each layer, in running order, to a rule."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from manylane.errors import ModelError
+from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.operators import make_layer
+
+Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
+Rule: TypeAlias = Callable[["Rewriter", Layer], Replacement]
+"""Gives the tensors that take the place of a layer's outputs, or None to keep the layer.
+
+A rule looks only backwards: what comes before the layer has been rewritten already.
+"""
+
+
+class Rewriter:
+    """One sweep over one graph. Subgraphs are the caller's to visit.
+
+    Readers are counted as the graph changes, and a layer goes as soon as nothing reads it. After
+    a sweep, each of the graph's outputs has its old name and a layer of its own that writes it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.inputs = {tensor.name: tensor for tensor in graph.inputs}
+        self._waiting = graph.layers[::-1]
+        self._kept: dict[Layer, None] = {}
+        self._producers: dict[Tensor, Layer] = {}
+        self._replaced: dict[Tensor, Tensor] = {}
+        self._readers = Counter(graph.outputs)
+        self._readers.update(tensor for layer in graph.layers for tensor in layer.operands)
+        self._current = Layer("", [], [])
+        self._added: list[Layer] = []
+
+    def sweep(self, rule: Rule) -> None:
+        while self._waiting:
+            layer = self._current = self._waiting.pop()
+            layer.inputs = [tensor and self._resolve(tensor) for tensor in layer.inputs]
+            self._added = []
+            replacement = rule(self, layer) if self._is_needed(layer) else ()
+            if replacement is None:
+                self._keep(layer)
+            else:
+                self._replace(layer, replacement)
+            self._drop_idle(self._added)
+        self._restore_outputs()
+        self.graph.layers = list(self._kept)
+
+    def producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
+        """The layer that writes `tensor`, if it is one of `ops` (or there are none)."""
+        layer = None if tensor is None else self._producers.get(tensor)
+        return layer if layer and (not ops or layer.op in ops) else None
+
+    def private_producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
+        """As `producer`, if `tensor` is read only once."""
+        return self.producer(tensor, *ops) if tensor and self._readers[tensor] == 1 else None
+
+    def is_read(self, tensor: Tensor) -> bool:
+        return self._readers[tensor] > 0
+
+    def add(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """The output of a new layer, which stands for the one being rewritten."""
+        return self._add(op, inputs, attributes, 1, self._current).output
+
+    def copy(self, layer: Layer, inputs: Sequence[Tensor | None], **changes: Any) -> list[Tensor]:
+        """The outputs of a layer like `layer`, with other inputs or attributes."""
+        attributes = layer.attributes | changes
+        return self._add(layer.op, inputs, attributes, len(layer.outputs), layer).outputs
+
+    def inline(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs of a subgraph whose layers are to be swept next."""
+        self._replaced.update(zip(graph.inputs, inputs, strict=True))
+        for layer in reversed(graph.layers):
+            self._readers.update(map(self._resolve, layer.operands))
+            self._waiting.append(layer)
+        return [self._resolve(tensor) for tensor in graph.outputs]
+
+    def rewire(self, layer: Layer, inputs: Sequence[Tensor | None]) -> None:
+        """Gives the layer being rewritten other inputs."""
+        former, layer.inputs = layer.operands, list(inputs)
+        self._readers.update(layer.operands)
+        self._release(former)
+
+    def _add(
+        self,
+        op: str,
+        inputs: Sequence[Tensor | None],
+        attributes: dict[str, Any],
+        count: int,
+        origin: Layer,
+    ) -> Layer:
+        name = origin.name if op == origin.op else f"{origin.name}/{op}"
+        layer = make_layer(op, inputs, attributes, outputs=count, name=name)
+        layer.sources = origin.sources
+        self._readers.update(layer.operands)
+        self._keep(layer)
+        self._added.append(layer)
+        return layer
+
+    def _keep(self, layer: Layer) -> None:
+        self._kept[layer] = None
+        self._producers.update(dict.fromkeys(layer.outputs, layer))
+
+    def _is_needed(self, layer: Layer) -> bool:
+        return any(self._readers[tensor] for tensor in layer.outputs)
+
+    def _resolve(self, tensor: Tensor) -> Tensor:
+        while tensor in self._replaced:
+            tensor = self._replaced[tensor]
+        return tensor
+
+    def _replace(self, layer: Layer, replacement: Tensor | Sequence[Tensor]) -> None:
+        tensors = [replacement] if isinstance(replacement, Tensor) else replacement
+        for old, new in zip(layer.outputs, tensors, strict=False):
+            self._replaced[old] = new
+            self._readers[new] += self._readers.pop(old, 0)
+            if new.shape is None:
+                new.shape = old.shape
+            if (producer := self.producer(new)) and producer in self._added:
+                new.name, new.quantization = old.name, old.quantization
+        absorbed = self._release(layer.operands)
+        if self._added:
+            heir = self._added[-1]
+            heir.sources = merged_sources([*reversed(absorbed), layer, heir])
+
+    def _release(self, tensors: Iterable[Tensor]) -> list[Layer]:
+        """Takes one reader from each tensor. Gives the layers that are then needed no more."""
+        dropped, pending = [], list(tensors)
+        while pending:
+            tensor = pending.pop()
+            self._readers[tensor] -= 1
+            if (layer := self.producer(tensor)) and not self._is_needed(layer):
+                del self._kept[layer]
+                for output in layer.outputs:
+                    del self._producers[output]
+                dropped.append(layer)
+                pending += layer.operands
+        return dropped
+
+    def _drop_idle(self, layers: Iterable[Layer]) -> None:
+        """Takes back the layers of a rule that gave up half way."""
+        for layer in layers:
+            if layer in self._kept and not self._is_needed(layer):
+                self._readers[layer.output] += 1
+                self._release([layer.output])
+
+    def _restore_outputs(self) -> None:
+        taken: set[Tensor] = set()
+        # Read before any is renamed: one output may be replaced by another.
+        labels = [(tensor.name, tensor.quantization) for tensor in self.graph.outputs]
+        for slot, (name, quantization) in enumerate(labels):
+            new = self._resolve(self.graph.outputs[slot])
+            if new in taken or not self.producer(new):
+                source, new = new, dataclasses.replace(new, value=None, symbolic=None)
+                self._keep(Layer("Identity", [source], [new], name=name))
+            taken.add(new)
+            self.graph.outputs[slot] = new
+            new.name, new.quantization = name, quantization
+
+
+_MAX_SOURCES = 64
+"""A long chain of merges must not copy an ever longer list of names."""
+
+
+def merged_sources(layers: Iterable[Layer]) -> tuple[str, ...]:
+    names = dict.fromkeys(name for layer in layers for name in layer.sources)
+    return tuple(names)[:_MAX_SOURCES]
+
+
+def first_of(*rules: Rule) -> Rule:
+    """The first rule that answers for a layer has its way.
+
+    A rule that needs something unknown, or whose layers would not be valid, has not answered.
+    """
+
+    def first_answer(rewriter: Rewriter, layer: Layer) -> Replacement:
+        for rule in rules:
+            try:
+                if (replacement := rule(rewriter, layer)) is not None:
+                    return replacement
+            except (Unknown, ModelError):
+                continue
+        return None
+
+    return first_answer
+
+
+def rewrite(graph: Graph, *rules: Rule) -> None:
+    Rewriter(graph).sweep(first_of(*rules))
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
+    return Tensor.constant(np.asarray(value, dtype), name)
+
+
+def integers(values: Iterable[Any]) -> Tensor:
+    return constant(list(values), np.int64)
+
+
+def scalar(tensor: Tensor | None) -> Any:
+    """The number in a constant of one element, or else None."""
+    value = None if tensor is None else tensor.value
+    return value.item() if value is not None and value.size == 1 else None
