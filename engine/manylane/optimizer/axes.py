@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from manylane.graph import Layer, Tensor
+from manylane.operators.slicing import pad_widths
 
 
 def axis_of(layer: Layer) -> int:
@@ -12,8 +13,7 @@ def axis_of(layer: Layer) -> int:
 
 
 def permutation(transpose: Layer) -> tuple[int, ...]:
-    rank = transpose.operand(0).rank
-    return tuple(axis % rank for axis in transpose.attributes["perm"] or range(rank)[::-1])
+    return tuple(transpose.attributes["perm"] or range(transpose.operand(0).rank)[::-1])
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -34,10 +34,8 @@ def sliced_axes(layer: Layer) -> list[int]:
 
 def padding(pad: Layer) -> list[tuple[int, int]]:
     """What a Pad adds before and after each axis."""
-    rank, amounts = pad.operand(0).rank, pad.operand(1).array.tolist()
-    axes = range(rank) if pad.input(3) is None else _listed(pad.input(3), rank)
-    pairs = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=False))
-    return [pairs.get(axis, (0, 0)) for axis in range(rank)]
+    widths = pad_widths(pad.operand(0), pad.operand(1), pad.input(3))
+    return [(int(before), int(after)) for before, after in widths]
 
 
 def channel_axis(spatial: Layer) -> int:

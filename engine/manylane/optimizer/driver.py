@@ -4,15 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from manylane.backends.interface import Backend
 from manylane.errors import ModelError, UsageError
 from manylane.graph import Graph
+from manylane.optimizer.activations import recognise_activations
+from manylane.optimizer.affine import fold_scales_and_shifts
 from manylane.optimizer.assignment import Fallback, assign
 from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
+from manylane.optimizer.layout import move_channels_last
+from manylane.optimizer.lowering import lower
+from manylane.optimizer.normalizations import recognise_normalizations
+from manylane.optimizer.padding import fold_padding
+from manylane.optimizer.precision import widen_half_precision
+from manylane.optimizer.rows import prove_rows_independent
+from manylane.optimizer.shuffles import recognise_channel_shuffles
 
 _PASSES: tuple[Callable[[Graph], None], ...] = (
+    widen_half_precision,
+    clean_up,
+    lower,
+    recognise_normalizations,
+    recognise_activations,
+    recognise_channel_shuffles,
+    fold_padding,
+    move_channels_last,
+    # Padding that a model does channels-last has only now come next to its convolution.
+    fold_padding,
+    fold_scales_and_shifts,
     clean_up,
 )
 
@@ -29,6 +51,9 @@ def optimize(
     With `batched`, a graph whose rows cannot be shown to be independent is refused.
     """
     run_passes(graph, input_shapes)
+    if batched:
+        with graph.profiler.phase("prove_rows_independent"):
+            prove_rows_independent(graph)
     with graph.profiler.phase("assign_backends"):
         return assign(graph, backends)
 
@@ -38,7 +63,7 @@ def run_passes(graph: Graph, input_shapes: InputShapes | None = None) -> None:
     with graph.profiler.phase("fold"):
         _fold_for(graph, input_shapes)
     for each_pass in _PASSES:
-        with graph.profiler.phase(each_pass.__name__):
+        with graph.profiler.phase(each_pass.__name__), np.errstate(all="ignore"):
             for each in graph.walk():
                 each_pass(each)
 

@@ -38,12 +38,12 @@ class Rewriter:
         self._replaced: dict[Tensor, Tensor] = {}
         self._readers = Counter(graph.outputs)
         self._readers.update(tensor for layer in graph.layers for tensor in layer.operands)
-        self._current = Layer("", [], [])
+        self.current = Layer("", [], [])
         self._added: list[Layer] = []
 
     def sweep(self, rule: Rule) -> None:
         while self._waiting:
-            layer = self._current = self._waiting.pop()
+            layer = self.current = self._waiting.pop()
             layer.inputs = [tensor and self._resolve(tensor) for tensor in layer.inputs]
             self._added = []
             replacement = rule(self, layer) if self._is_needed(layer) else ()
@@ -69,7 +69,7 @@ class Rewriter:
 
     def add(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         """The output of a new layer, which stands for the one being rewritten."""
-        return self._add(op, inputs, attributes, 1, self._current).output
+        return self._add(op, inputs, attributes, 1, self.current).output
 
     def copy(self, layer: Layer, inputs: Sequence[Tensor | None], **changes: Any) -> list[Tensor]:
         """The outputs of a layer like `layer`, with other inputs or attributes."""
