@@ -1,0 +1,5 @@
+"""The `cpu` backend: Numba kernels with explicit vectors, recorded on a tape."""
+
+from manylane.backends.cpu.backend import SUPPORTED_OPERATORS, CpuBackend
+
+__all__ = ["SUPPORTED_OPERATORS", "CpuBackend"]

@@ -1,0 +1,69 @@
+"""The `cpu` backend's side of the backend interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from manylane.backends.cpu.lowering import FUSERS, WORKLOADS
+from manylane.backends.cpu.machine.target import current_target
+from manylane.backends.cpu.workload import Fusion, NativeWorkload, Settings
+from manylane.backends.interface import Backend, OptimizationViews, Subgraph, Substitution
+from manylane.graph import Layer, Links, TensorInfo
+
+SHAPE_READERS = frozenset({"Dimensions", "Shape", "Size"})
+"""Settled while planning, so they need no kernel."""
+
+SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *SHAPE_READERS, "If"})
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, precision: str = "float32") -> None:
+        target = current_target()
+        self._settings = Settings(target, precision == "bfloat16" and target.bfloat_dot)
+
+    def supports(self, layer: Layer) -> bool:
+        tensors = (*layer.operands, *layer.outputs)
+        if any(tensor.kind != "tensor" or tensor.dtype.kind not in "biuf" for tensor in tensors):
+            return False
+        return layer.op == "If" or layer.op in SHAPE_READERS or _workload_type(layer) is not None
+
+    def optimize(self, subgraph: Subgraph) -> OptimizationViews:
+        views, free = OptimizationViews(), dict.fromkeys(subgraph.layers)
+        links = Links(subgraph.layers, subgraph.outputs)
+        for fuse in FUSERS:
+            for layer in list(free):
+                fusion = fuse(layer, links) if layer in free else None
+                if fusion and all(each in free for each in fusion.part):
+                    views.substitutions.append(Substitution(fusion.part, [_fused(layer, fusion)]))
+                    for taken in fusion.part:
+                        del free[taken]
+                        _hide(taken, links)
+        views.untouched = list(free)
+        return views
+
+    def create_workload(
+        self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]
+    ) -> NativeWorkload:
+        build = layer.payload.build if layer.payload else _workload_type(layer)
+        assert build
+        return build(layer, self._settings)
+
+
+def _workload_type(layer: Layer) -> type[NativeWorkload] | None:
+    return next((each for each in WORKLOADS.get(layer.op, ()) if each.accepts(layer)), None)
+
+
+def _fused(anchor: Layer, fusion: Fusion) -> Layer:
+    inputs, outputs = list(fusion.inputs), list(fusion.outputs)
+    return Layer(fusion.op, inputs, outputs, fusion.attributes, anchor.name, payload=fusion)
+
+
+def _hide(layer: Layer, links: Links) -> None:
+    """From here on the layer counts as outside: it writes nothing, and what it reads must stay."""
+    for tensor in layer.outputs:
+        del links.producers[tensor]
+    for tensor in dict.fromkeys(layer.operands):
+        links.consumers[tensor].remove(layer)
+        links.outputs.add(tensor)

@@ -1,0 +1,1 @@
+"""From kernel source to machine code in this process: target, compiler, cache and loader."""

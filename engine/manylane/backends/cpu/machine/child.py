@@ -1,0 +1,85 @@
+"""The compiler's process, from the outside.
+
+Compiling holds the GIL for seconds and importing Numba costs 100 MB, so neither happens in the
+application. The child is started when a kernel is missing, and leaves when it has been idle.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import threading
+
+from manylane.backends.cpu.machine.target import Target
+from manylane.errors import ManylaneError
+
+_IDLE_SECONDS = 5
+
+
+class Compiler:
+    """Compiles for one target, one request at a time."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._farewell: threading.Timer | None = None
+
+    def compile(self, request: str) -> bytes:
+        """The cache entry for a request: a line of JSON, then object code."""
+        with self._lock:
+            if self._farewell:
+                self._farewell.cancel()
+            try:
+                succeeded, answer = self._ask(request)
+            except BaseException:
+                self._stop()  # an answer may be half read
+                raise
+            self._farewell = threading.Timer(_IDLE_SECONDS, self._dismiss)
+            self._farewell.daemon = True
+            self._farewell.start()
+        if not succeeded:
+            raise ManylaneError(f"kernel {request} did not compile:\n{answer.decode()}")
+        return answer
+
+    def _ask(self, request: str) -> tuple[bool, bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._process = self._start()
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(request.encode() + b"\n")
+        self._process.stdin.flush()
+        if not (header := self._process.stdout.readline()):
+            raise ManylaneError(f"the kernel compiler ended with status {self._process.wait()}")
+        succeeded, size = json.loads(header)
+        return succeeded, self._process.stdout.read(size)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        inherited = {key: value for key, value in os.environ.items() if key[:6] != "NUMBA_"}
+        settings = {
+            "MANYLANE_TARGET": json.dumps(dataclasses.asdict(self._target)),
+            "NUMBA_CPU_NAME": self._target.cpu,
+            "NUMBA_CPU_FEATURES": self._target.features,
+            "NUMBA_OPT": "0",  # the compiler optimizes once, after everything is inlined
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        }
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "manylane.backends.cpu.machine.compiler"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=inherited | settings,
+            start_new_session=True,  # Ctrl-C is the application's; the child ends with its input
+        )
+
+    def _dismiss(self) -> None:
+        with self._lock:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._process:
+            with self._process:
+                self._process.kill()
+            self._process = None

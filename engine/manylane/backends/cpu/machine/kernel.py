@@ -1,0 +1,71 @@
+"""Kernels as this process sees them: a name, then an address and a list of parameters."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from manylane.backends.cpu.machine import cache
+from manylane.backends.cpu.machine.child import Compiler
+from manylane.backends.cpu.machine.target import Target
+
+
+class Kernel:
+    """A function in `kernels/`, or what a factory there makes from `options`."""
+
+    def __init__(self, target: Target, name: str, options: dict[str, Any]) -> None:
+        self.target, self.name, self.options = target, name, options
+        self.address = 0
+        self.parameters: list[tuple[str, str]] = []
+        self._engine: Any = None  # owns the machine code
+
+    def load(self) -> None:
+        """Brings the code in from the cache, or through the compiler. Blocks."""
+        if self.address:
+            return
+        request = json.dumps([self.name, self.options], sort_keys=True)
+        name = cache.entry_name(self.name.partition(".")[0], f"{request}{self.target}")
+        entry = cache.read(name)
+        if entry is None:
+            entry = _compilers.setdefault(self.target, Compiler(self.target)).compile(request)
+            cache.write(name, entry)
+        with _linking:
+            if not self.address:
+                self._link(entry)
+
+    def _link(self, entry: bytes) -> None:
+        from llvmlite import binding
+
+        header, _, code = entry.partition(b"\n")
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_triple(self.target.triple).create_target_machine(jit=True)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.parameters = [(name, kind) for name, kind in json.loads(header)]
+        self.address = self._engine.get_function_address("manylane_kernel")
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}({options})" if options else self.name
+
+
+_kernels: dict[tuple[Any, ...], Kernel] = {}
+_compilers: dict[Target, Compiler] = {}
+_linking = threading.Lock()
+os.register_at_fork(after_in_child=_compilers.clear)
+
+
+def find_kernel(target: Target, name: str, **options: Any) -> Kernel:
+    """The process's one `Kernel` of this description. `name` is "module.function"."""
+    key = (target, name, *sorted(options.items()))
+    return _kernels.get(key) or _kernels.setdefault(key, Kernel(target, name, options))
+
+
+def load_kernels(kernels: Iterable[Kernel]) -> None:
+    for kernel in kernels:
+        kernel.load()

@@ -1,0 +1,184 @@
+"""Recording a tape: the steps that run a sequence of layers on one set of input shapes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from manylane.backends.cpu.layout import MAX_ITEMS
+from manylane.backends.cpu.machine.kernel import Kernel
+from manylane.errors import ModelError
+from manylane.graph import Array, DType, Tensor
+from manylane.operators.application import check_size
+
+BUFFER_SHIFT = 40
+"""While recording, a pointer is `buffer index << BUFFER_SHIFT | offset`."""
+
+_ITEM_NS = 60_000
+_SHORTEST_ITEM_NS = 1_500
+_ITEMS_WANTED = 8
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Bytes that a run needs from step `first` to step `last`.
+
+    They are in the arena, unless they are `data` (a constant) or one of the run's arrays.
+    """
+
+    index: int
+    size: int
+    first: int = -1
+    last: int = -1
+    data: Array | None = None
+    array: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Operand(Tensor):
+    """A C-contiguous tensor of a known shape, and where it will be.
+
+    One that has only a `value` gets its buffer when a step first reads it. An `address` marks a
+    weight, which kernels read where it is.
+    """
+
+    shape: tuple[int, ...] = ()
+    buffer: Buffer | None = None
+    offset: int = 0
+    address: int = 0
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, shape: Sequence[int], start: int = 0) -> Operand:
+        """The same memory from element `start` on, at no cost. It must lie within this operand."""
+        size, skipped = math.prod(shape), start * self.dtype.itemsize
+        if not 0 <= start <= self.count - size:
+            raise ModelError(f"shape {list(shape)} at {start} is not within {list(self.shape)}")
+        view = Operand(self.name, self.dtype, tuple(shape), buffer=self.buffer)
+        if self.value is not None:
+            view.value = self.value.reshape(-1)[start : start + size].reshape(shape)
+        view.offset, view.address = self.offset + skipped, self.address and self.address + skipped
+        return view
+
+
+def known(value: Any, name: str = "") -> Operand:
+    """A small array that is known while planning, such as a table of offsets."""
+    array = np.asarray(value, order="C")
+    return Operand(name, array.dtype, array.shape, array)
+
+
+class Split(NamedTuple):
+    """`items` work items of `size` units each; the last may have fewer."""
+
+    items: int
+    size: int
+
+
+def split(units: int, unit_ns: float, multiple: int = 1) -> Split:
+    """Divides work into items that are short enough to pause between and numerous enough to share.
+
+    `unit_ns` is a rough cost on one core. The answer depends on shapes alone, never on threads.
+    """
+    item_ns = min(max(units * unit_ns / _ITEMS_WANTED, _SHORTEST_ITEM_NS), _ITEM_NS)
+    items = min(max(round(units * unit_ns / item_ns), 1), MAX_ITEMS)
+    size = max(-(-units // (items * multiple)), 1) * multiple
+    return Split(-(-units // size), size)
+
+
+class Step(NamedTuple):
+    kernel: int
+    parameters: int
+    items: int
+    layer: int
+
+
+class Tape:
+    """Lifetimes come from use: a buffer lives from the first step that names it to the last."""
+
+    def __init__(self) -> None:
+        self.layer = 0
+        self.steps: list[Step] = []
+        self.words: list[int] = []
+        self.pointers: list[int] = []  # the positions in `words` that refer to buffers
+        self.buffers = [Buffer(0, 0)]  # buffer zero is `words` itself
+        self.faults: dict[int, Callable[[int], str]] = {}
+        self.costs: dict[int, list[int]] = {}
+        self._constants: dict[int, Buffer] = {}
+
+    def allocate(self, shape: Sequence[int], dtype: DType, name: str = "") -> Operand:
+        """An uninitialised tensor: a layer's output, or a temporary between its steps."""
+        shape = tuple(shape)
+        check_size(shape, dtype.itemsize)
+        buffer = Buffer(len(self.buffers), math.prod(shape) * dtype.itemsize)
+        self.buffers.append(buffer)
+        return Operand(name, dtype, shape, buffer=buffer)
+
+    def emit(self, kernel: Kernel, items: int, /, **arguments: Any) -> None:
+        """Adds a step, unless it has no items. A pointer is an operand, a tuple of ints or None."""
+        if not items:
+            return
+        if items > MAX_ITEMS:
+            raise ModelError(f"it needs {items:,} work items, and the limit is {MAX_ITEMS:,}")
+        assert len(arguments) == len(kernel.parameters), (kernel, list(arguments))
+        words, step, moved = self.words, len(self.steps), 0
+        start, tables = len(words), list[int]()
+        for name, kind in kernel.parameters:
+            value = arguments[name]
+            if kind == "int":
+                words.append(value)
+            elif kind == "float":
+                words.append(_float_bits(value))
+            elif value is None:
+                words.append(0)
+            elif isinstance(value, tuple):
+                self.pointers.append(len(words))
+                words.append(8 * (start + len(arguments) + len(tables)))
+                tables += value
+            else:
+                moved += value.nbytes
+                words.append(value.address or self._refer(value, step))
+        words += tables
+        self.steps.append(Step(kernel.address, start, items, self.layer))
+        self.costs.setdefault(self.layer, [0, 0])[1] += moved
+
+    def on_fault(self, explain: Callable[[int], str]) -> None:
+        """Says what it means if the step emitted next reports `fault(value)`."""
+        self.faults[len(self.steps)] = explain
+
+    def count(self, operations: int, nbytes: int | None = None) -> None:
+        """The layer's work, for profiles. Unless given here, its bytes are those of its operands."""
+        cost = self.costs.setdefault(self.layer, [0, 0])
+        cost[:] = operations, cost[1] if nbytes is None else nbytes
+
+    def _refer(self, operand: Operand, step: int) -> int:
+        buffer, offset = operand.buffer, operand.offset
+        if buffer is None:
+            buffer, offset = self._constant(operand.array), 0
+        if buffer.first < 0:
+            buffer.first = step
+        buffer.last = step
+        self.pointers.append(len(self.words))
+        return buffer.index << BUFFER_SHIFT | offset
+
+    def _constant(self, value: Array) -> Buffer:
+        if id(value) not in self._constants:
+            self._constants[id(value)] = Buffer(len(self.buffers), value.nbytes, data=value)
+            self.buffers.append(self._constants[id(value)])
+        return self._constants[id(value)]
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _float_bits(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value + 0.0))[0]

@@ -1,0 +1,95 @@
+"""Dot products of narrow values that accumulate into 32-bit lanes.
+
+Each has a portable form, and uses the CPU's instruction where there is one of this width. None
+saturates, which rules out x86's `pmaddubsw`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from manylane.backends.cpu.vectors.primitive import (
+    I32,
+    LANES,
+    TARGET,
+    Typed,
+    VectorType,
+    call,
+    coerce,
+    llvm_type,
+    primitive,
+    shuffle,
+)
+
+_BITS = 32 * LANES
+_INTS = ir.VectorType(I32, LANES)
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def __str__(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+@primitive
+def dot_words(code: Any, a: Typed, b: Typed) -> Typed:
+    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1], of vectors that hold int16 pairs."""
+    feature, name = {
+        128: ("sse4.2", "sse2.pmadd.wd"),
+        256: ("avx2", "avx2.pmadd.wd"),
+        512: ("avx512bw", "avx512.pmaddw.d.512"),
+    }[_BITS]
+    words = _as(code, a, types.int16), _as(code, b, types.int16)
+    if TARGET.has(feature):
+        return Typed(VectorType(types.int32), call(code, f"llvm.x86.{name}", _INTS, *_irs(words)))
+    return Typed(VectorType(types.int32), _portable_dot(code, *words))
+
+
+@primitive
+def dot_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
+    """total + the four products in each lane, of vectors that hold uint8 and int8 quads."""
+    quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
+    if TARGET.has("avx512vnni" if _BITS == 512 else "avxvnni"):
+        name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
+        return Typed(total.type, call(code, name, _INTS, total.ir, *_irs(quads)))
+    return Typed(total.type, code.add(total.ir, _portable_dot(code, *quads)))
+
+
+@primitive
+def dot_bfloats(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
+    """total + the two products in each lane, of int32 vectors that hold bfloat16 pairs."""
+    floats, result = total.ir.type, total.ir
+    if TARGET.has("avx512bf16"):
+        pairs = [code.bitcast(each.ir, ir.VectorType(_Bfloat(), 2 * LANES)) for each in (a, b)]
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{_BITS}"
+        return Typed(total.type, call(code, name, floats, result, *pairs))
+    for widen, operand in ((code.and_, -1 << 16), (code.shl, 16)):
+        x, y = (code.bitcast(widen(each.ir, _INTS([operand] * LANES)), floats) for each in (a, b))
+        result = code.fadd(result, code.fmul(x, y))
+    return Typed(total.type, result)
+
+
+def _as(code: Any, vector: Typed, element: Any) -> Typed:
+    kind = VectorType(element, _BITS // element.bitwidth)
+    return Typed(kind, code.bitcast(vector.ir, llvm_type(kind)))
+
+
+def _irs(vectors: tuple[Typed, ...]) -> list[Any]:
+    return [vector.ir for vector in vectors]
+
+
+def _portable_dot(code: Any, a: Typed, b: Typed) -> Any:
+    count = a.type.lanes
+    products = code.mul(*(coerce(code, each, VectorType(types.int32, count)) for each in (a, b)))
+    total = _INTS(None)
+    for first in range(group := count // LANES):
+        total = code.add(total, shuffle(code, products, products, range(first, count, group)))
+    return total

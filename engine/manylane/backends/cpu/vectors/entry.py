@@ -1,0 +1,113 @@
+"""The one signature that all kernels share, and how named parameters come out of it.
+
+The tape calls `kernel(parameters, bases, scratch, item)`. A kernel's author declares a function
+whose annotated arguments are its parameters, plus `item` and `scratch` if it wants them:
+
+    @kernel
+    def scale(item: int, x: Floats, y: Floats, factor: float) -> None: ...
+
+`float` is float32. A `NamedTuple` of ints arrives whole. A kernel that checks its data gives an
+int on every path: zero, or `fault(value)` to stop the run.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, get_args
+
+from llvmlite import ir
+from numba.core import types
+
+from manylane.backends.cpu.layout import OFFSET_BITS
+from manylane.backends.cpu.vectors.primitive import (
+    WORD,
+    PointerType,
+    Typed,
+    inline,
+    llvm_type,
+    primitive,
+)
+
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Annotated[Any, "uint8"]
+"""As a parameter, it points to bytes, and `typed` gives it another type."""
+Floats: TypeAlias = Annotated[Any, "float32"]
+Ints: TypeAlias = Annotated[Any, "int64"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function of four words, and the name and kind of each parameter that it reads."""
+
+    function: Any
+    parameters: list[tuple[str, str]]
+
+
+def kernel(function: Callable[..., int | None]) -> Entry:
+    hints = inspect.get_annotations(function, eval_str=True)
+    del hints["return"]
+    named = [name for name in hints if name not in ("item", "scratch")]
+    body = inline(function)
+
+    @primitive
+    def arguments(code: Any, table: Typed, bases: Typed, scratch: Typed, item: Typed) -> Typed:
+        words = {"item": item.ir, "scratch": scratch.ir}
+        for index, name in enumerate(named):
+            word = _word_at(code, table.ir, WORD(index))
+            words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases.ir)
+        values = [_decode(code, words[name], hint) for name, hint in hints.items()]
+        return _aggregate(code, types.Tuple([value.type for value in values]), values)
+
+    def entry(table: int, bases: int, scratch: int, item: int) -> int:
+        return _status(body(*arguments(table, bases, scratch, item)))
+
+    kinds = {int: "int", float: "float"}
+    return Entry(inline(entry), [(name, kinds.get(hints[name], "pointer")) for name in named])
+
+
+def routine(function: Callable[[int, int, int, int], int]) -> Entry:
+    """A function of four words that Python calls directly."""
+    return Entry(inline(function), [])
+
+
+@inline
+def fault(value: int) -> int:
+    """The status that reports `value`, of which the top bit is lost."""
+    return value << 1 | 1
+
+
+@primitive
+def _status(code: Any, result: Typed) -> Typed:
+    return Typed(types.int64, WORD(0) if result.type == types.none else result.ir)
+
+
+def _word_at(code: Any, start: Any, index: Any) -> Any:
+    return code.load(code.gep(code.inttoptr(start, WORD.as_pointer()), [index]))
+
+
+def _resolve(code: Any, reference: Any, bases: Any) -> Any:
+    base = _word_at(code, bases, code.lshr(reference, WORD(OFFSET_BITS)))
+    return code.add(base, code.and_(reference, WORD((1 << OFFSET_BITS) - 1)))
+
+
+def _decode(code: Any, word: Any, hint: Any) -> Typed:
+    if hint is int:
+        return Typed(types.int64, word)
+    if hint is float:
+        return Typed(
+            types.float32, code.fptrunc(code.bitcast(word, ir.DoubleType()), ir.FloatType())
+        )
+    if fields := getattr(hint, "_fields", ()):
+        values = [Typed(types.int64, _word_at(code, word, WORD(i))) for i in range(len(fields))]
+        return _aggregate(code, types.NamedUniTuple(types.int64, len(fields), hint), values)
+    kind = PointerType(getattr(types, get_args(hint)[1]))
+    return Typed(kind, code.inttoptr(word, llvm_type(kind)))
+
+
+def _aggregate(code: Any, kind: Any, values: list[Typed]) -> Typed:
+    whole = ir.Constant(llvm_type(kind), ir.Undefined)
+    for index, value in enumerate(values):
+        whole = code.insert_value(whole, value.ir, index)
+    return Typed(kind, whole)

@@ -1,0 +1,117 @@
+"""Elementary functions of float32 vectors, good to a few units in the last place.
+
+The polynomials are minimax fits, highest power first. NaN and the infinities give what NumPy
+gives, and results too small for a normal float32 are zero.
+"""
+
+import math
+
+import numpy as np
+
+from manylane.backends.cpu.vectors import (
+    Vector,
+    clamp,
+    convert,
+    fma,
+    inline,
+    magnitude,
+    maximum,
+    minimum,
+    reinterpret,
+    splat,
+    where,
+    with_sign,
+)
+
+LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer and leaves a biased exponent
+
+# 2**x on [-1/2, 1/2]
+EXP2 = (0.00132647661, 0.00967151114, 0.055507336, 0.240222421, 0.693146978, 1.0)
+# log2(erfc(x / sqrt(2))) / x on [0, 6]; it keeps falling up to 14, where the tail underflows
+TAIL = (2.38651936e-05, -0.000689364286, 0.0078235554, -0.0530277131, -0.459041499, -1.15112185)
+# erf(x) / x in x**2, for x up to 1/2
+ERF = (-0.0244011975, 0.112460763, -0.376107762, 1.12837902)
+# tanh(x) / x in x**2, for x up to 0.6
+TANH = (0.0156500905, -0.0522381979, 0.133136834, -0.333326328, 1.0)
+# 2 * atanh(x) / x in x**2, for x up to 0.172
+ATANH = (0.299295061, 0.399746464, 0.666668174, 2.0)
+
+
+@inline
+def polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    total = splat(np.float32(coefficients[0]))
+    for index in range(1, len(coefficients)):
+        total = fma(total, x, coefficients[index])
+    return total
+
+
+@inline
+def exp2_negative(x: Vector) -> Vector:
+    """2**x for x below 127, which is all that softmax and the activations need."""
+    x = maximum(-127.0, x)
+    rounded = x + ROUNDER
+    power = reinterpret(reinterpret(rounded, np.int32) << 23, np.float32)
+    return power * polynomial(x - (rounded - ROUNDER), EXP2)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    x = clamp(x, -88.0, 89.0)
+    rounded = minimum(ROUNDER + 127, fma(x, LOG2_E, ROUNDER))
+    whole = rounded - ROUNDER
+    # ln 2 in two parts, of which the first times a small integer is exact.
+    rest = fma(whole, 0.693359375 - LN_2, fma(whole, -0.693359375, x)) * LOG2_E
+    beyond = rest > 0.51  # only in the last half octave below overflow, where whole stops at 127
+    fraction = polynomial(where(beyond, rest - 1.0, rest), EXP2)
+    power = reinterpret(reinterpret(rounded, np.int32) << 23, np.float32)
+    return power * where(beyond, fraction + fraction, fraction)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    bits = reinterpret(x, np.int32)
+    exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
+    mantissa = reinterpret(bits - (exponent << 23), np.float32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    result = fma(convert(exponent, np.float32), LN_2, ratio * polynomial(ratio * ratio, ATANH))
+    special = where(x == 0.0, -np.inf, where(x < 0.0, np.nan, x))
+    return where((x > 0.0) & (x < np.inf), result, special)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    small = exp2_negative(magnitude(x) * -LOG2_E)
+    return where(x < 0.0, small, 1.0) / (1.0 + small)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    small = exp2_negative(magnitude(x) * (-2 * LOG2_E))
+    far = with_sign((1.0 - small) / (1.0 + small), x)
+    return where(magnitude(x) < 0.6, x * polynomial(x * x, TANH), far)
+
+
+@inline
+def erf(x: Vector) -> Vector:
+    far = with_sign(fma(_normal_tail(x * SQRT_2), -2.0, 1.0), x)
+    return where(magnitude(x) < 0.5, x * polynomial(x * x, ERF), far)
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    tail = _normal_tail(x)
+    return x * where(x > 0.0, 1.0 - tail, tail)
+
+
+@inline
+def gelu_tanh(x: Vector) -> Vector:
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * fma(x * x, 0.044715 * scale, scale))
+
+
+@inline
+def _normal_tail(x: Vector) -> Vector:
+    """The chance that a standard normal variable exceeds |x|."""
+    distance = minimum(14.0, magnitude(x))
+    return exp2_negative(fma(distance, polynomial(distance, TAIL), -1.0))

@@ -1,0 +1,83 @@
+"""What the tape needs of the machine: atomics, the clock, waiting, and calls by address."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from manylane.backends.cpu.vectors.primitive import I32, TARGET, WORD, Typed, call, primitive
+
+_VOID = ir.VoidType()
+FLUSH_DENORMALS = 0x8040 if TARGET.is_x86 else 1 << 24
+
+
+@primitive
+def atomic_read(code: Any, word: Typed) -> Typed:
+    return Typed(types.int64, code.load_atomic(word.ir, "seq_cst", 8))
+
+
+@primitive
+def atomic_write(code: Any, word: Typed, value: Typed) -> None:
+    """Releases earlier writes. Use `atomic_add` where a later read must not overtake it."""
+    code.store_atomic(value.ir, word.ir, "release", 8)
+
+
+@primitive
+def atomic_add(code: Any, word: Typed, amount: Typed) -> Typed:
+    """Gives the value from before."""
+    return Typed(types.int64, code.atomic_rmw("add", word.ir, amount.ir, "seq_cst"))
+
+
+@primitive
+def compare_and_swap(code: Any, word: Typed, old: Typed, new: Typed) -> Typed:
+    return Typed(
+        types.boolean, code.extract_value(code.cmpxchg(word.ir, old.ir, new.ir, "seq_cst"), 1)
+    )
+
+
+@primitive
+def clock_ns(code: Any) -> Typed:
+    """The clock of `time.monotonic_ns`."""
+    timespec = cgutils.alloca_once(code, ir.ArrayType(WORD, 2))
+    clock = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+    call(code, "clock_gettime", I32, I32(clock), timespec)
+    seconds, rest = (code.extract_value(code.load(timespec), field) for field in (0, 1))
+    return Typed(types.int64, code.add(code.mul(seconds, WORD(10**9)), rest))
+
+
+@primitive
+def spin(code: Any) -> None:
+    if TARGET.is_x86:
+        call(code, "llvm.x86.sse2.pause", _VOID)
+
+
+@primitive
+def yield_core(code: Any) -> None:
+    call(code, "sched_yield", I32)
+
+
+@primitive
+def float_mode(code: Any) -> Typed:
+    if not TARGET.is_x86:
+        return Typed(types.int64, call(code, "llvm.aarch64.get.fpcr", WORD))
+    mode = cgutils.alloca_once(code, I32)
+    call(code, "llvm.x86.sse.stmxcsr", _VOID, mode)
+    return Typed(types.int64, code.zext(code.load(mode), WORD))
+
+
+@primitive
+def set_float_mode(code: Any, mode: Typed) -> None:
+    if TARGET.is_x86:
+        place = cgutils.alloca_once_value(code, code.trunc(mode.ir, I32))
+        call(code, "llvm.x86.sse.ldmxcsr", _VOID, place)
+    else:
+        call(code, "llvm.aarch64.set.fpcr", _VOID, mode.ir)
+
+
+@primitive
+def call_kernel(code: Any, kernel: Typed, *words: Typed) -> Typed:
+    function = code.inttoptr(kernel.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
+    return Typed(types.int64, code.call(function, [word.ir for word in words]))

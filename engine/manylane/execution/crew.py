@@ -1,0 +1,53 @@
+"""Lanes: the memory in which each of a runtime's threads runs tapes."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable
+
+from manylane.backends.cpu.layout import LANE_BYTES, PAUSE
+from manylane.backends.cpu.machine.kernel import find_kernel
+from manylane.backends.cpu.machine.target import current_target
+
+_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)
+
+routines: dict[str, Callable[[int, int, int], int]] = {}
+"""The tape's two entry points, once a program has needed them. Calls release the GIL."""
+
+
+def load_routines() -> None:
+    for name in ("advance", "assist"):
+        if name not in routines:
+            kernel = find_kernel(current_target(), f"tape.{name}")
+            kernel.load()
+            routines[name] = _ROUTINE(kernel.address)
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class Lane:
+    """One thread's place in a crew. One thread at a time may use it, and any may set `pause`."""
+
+    __slots__ = ("crew", "index", "lanes", "memory", "pause", "words")
+
+    def __init__(self, memory: mmap.mmap, index: int, lanes: int) -> None:
+        self.crew, self.index, self.lanes = address_of(memory), index, lanes
+        self.memory = memoryview(memory)[index * LANE_BYTES :][:LANE_BYTES]
+        self.words = self.memory.cast("q")
+        self.pause = ctypes.c_int64.from_buffer(self.memory, 8 * PAUSE)
+
+    def assist(self) -> None:
+        """Works on other lanes' runs, without the GIL, until paused or idle for a moment."""
+        if assist := routines.get("assist"):
+            assist(self.crew, self.index, self.lanes)
+
+
+class Crew:
+    """Lanes that can join each other's runs."""
+
+    def __init__(self, threads: int) -> None:
+        memory = mmap.mmap(-1, threads * LANE_BYTES, flags=mmap.MAP_PRIVATE)
+        self.lanes = [Lane(memory, index, threads) for index in range(threads)]
