@@ -2,22 +2,32 @@
 
 from manylane.operators import (  # noqa: F401
     activations,
+    attention,
     casts,
+    compressed,
     convolution,
     creation,
     dimensions,
     elementwise,
+    features,
+    forest,
+    fused,
+    fused_attention,
     gathering,
     matrices,
     normalization,
     pooling,
+    predictors,
     quantization,
+    quantized,
     recurrent,
     reductions,
     resize,
     sampling,
     shapes,
     slicing,
+    svm,
+    trees,
 )
 from manylane.operators.application import blame, compute, infer, make_layer, output_shapes
 from manylane.operators.definition import OPERATORS, Operator

@@ -40,7 +40,7 @@ def make_layer(
     layer = Layer(op, list(inputs), results, definition.defaults | given, name, (name,))
     while layer.inputs and layer.inputs[-1] is None:
         layer.inputs.pop()
-    _check_arguments(layer, definition)
+    check_arguments(layer, definition)
     infer(layer)
     return layer
 
@@ -136,7 +136,7 @@ def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
         raise error_type(f"{layer}: {error}") from error
 
 
-def _check_arguments(layer: Layer, definition: Operator) -> None:
+def check_arguments(layer: Layer, definition: Operator) -> None:
     unsupported = [name for name in layer.attributes if name not in definition.defaults]
     unsupported += [
         f"{name}={layer.attributes[name]!r}"

@@ -10,6 +10,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import differ
+from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import (
     along,
@@ -21,7 +22,6 @@ from manylane.operators.operands import (
     restore_channels,
     shared_float_type,
     split_channels,
-    widen,
 )
 from manylane.operators.windows import AutoPad, Ints, fold, transposed_window, unfold, window
 

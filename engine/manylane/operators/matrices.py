@@ -12,14 +12,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
+from manylane.operators.arguments import same_type, widen
 from manylane.operators.definition import operator
-from manylane.operators.operands import (
-    expect_rank,
-    expect_stretches,
-    float_type,
-    shared_type,
-    widen,
-)
+from manylane.operators.operands import expect_rank, expect_stretches, float_type
 
 
 def matmul_shape(a: Tensor, b: Tensor, *_: Tensor | None) -> Shape:
@@ -31,7 +26,7 @@ def matmul_shape(a: Tensor, b: Tensor, *_: Tensor | None) -> Shape:
     return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-1:]
 
 
-@operator("MatMul", shape=matmul_shape, dtype=shared_type)
+@operator("MatMul", shape=matmul_shape, dtype=same_type)
 def matmul(a: Array, b: Array) -> Array:
     return np.asarray(widen(a) @ widen(b), a.dtype)
 
@@ -49,7 +44,7 @@ def gemm_shape(
     return rows, columns
 
 
-@operator("Gemm", shape=gemm_shape, dtype=shared_type)
+@operator("Gemm", shape=gemm_shape, dtype=same_type)
 def gemm(
     a: Array,
     b: Array,
@@ -106,7 +101,7 @@ def einsum_shape(*inputs: Tensor, equation: str) -> Shape:
     return tuple(sizes[letter] for letter in result)
 
 
-@operator("Einsum", shape=einsum_shape, dtype=shared_type)
+@operator("Einsum", shape=einsum_shape, dtype=same_type)
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     inputs = [widen(x) for x in (first, *others)]
     terms, result = einsum_terms(equation, [x.ndim for x in inputs])

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.graph import Array, Shape, Tensor
+from manylane.operators.arguments import normalize_axis, widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import (
     along,
@@ -19,11 +20,9 @@ from manylane.operators.operands import (
     expect_shape,
     expect_stretches,
     float_type,
-    resolve_axis,
     restore_channels,
     shared_float_type,
     split_channels,
-    widen,
 )
 
 _FLOAT32 = np.dtype(np.float32)
@@ -88,7 +87,7 @@ def batch_norm(
 def layer_norm_shapes(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, **_: Any
 ) -> list[Shape]:
-    axis = resolve_axis(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     expect_stretches(scale, "the scale", x.dims)
     expect_stretches(bias, "the bias", x.dims)
     reduced = x.dims[:axis] + (1,) * (x.rank - axis)
@@ -179,7 +178,7 @@ def along_axes_shape(
     x: Tensor, *, axis: int = 0, axes: Sequence[int] | None = None, **_: Any
 ) -> Shape:
     for each in (axis,) if axes is None else axes:
-        resolve_axis(each, x.rank)
+        normalize_axis(each, x.rank)
     return x.dims
 
 
@@ -234,7 +233,11 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 @operator("LogSoftmax", shape=along_axes_shape, dtype=float_type)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_maximum(x, axis)
-    return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(x.dtype, copy=False)
+    # The maximum's term is exactly 1. Leaving it out keeps log-probabilities near 0 accurate.
+    top = shifted == 0
+    rest = np.where(top, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    rest += top.sum(axis, keepdims=True) - 1
+    return (shifted - np.log1p(rest)).astype(x.dtype, copy=False)
 
 
 @operator("Hardmax", shape=along_axes_shape, dtype=float_type)

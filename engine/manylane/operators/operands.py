@@ -10,9 +10,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
+from manylane.operators.arguments import same_type
 
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64), *_HALVES)
+_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)))
 
 
 def expect_rank(tensor: Tensor, what: str, *ranks: int) -> Shape:
@@ -53,20 +53,6 @@ def divide_evenly(total: Dim, parts: Dim, what: str) -> Dim:
     return total // parts
 
 
-def resolve_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ModelError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
-
-
-def shared_type(first: Tensor, *others: Tensor | None, **_: Any) -> DType:
-    """The type rule of operators whose inputs and outputs all have one type."""
-    for other in others:
-        if other is not None and other.dtype != first.dtype:
-            raise ModelError(f"its inputs mix the types {first.dtype} and {other.dtype}")
-    return first.dtype
-
-
 def float_type(first: Tensor, *_: Tensor | None, **__: Any) -> DType:
     """The type rule of operators that keep the type of a floating-point first input."""
     if first.dtype not in _FLOATS:
@@ -75,13 +61,8 @@ def float_type(first: Tensor, *_: Tensor | None, **__: Any) -> DType:
 
 
 def shared_float_type(first: Tensor, *others: Tensor | None, **_: Any) -> DType:
-    shared_type(first, *others)
+    same_type(first, *others)
     return float_type(first)
-
-
-def widen(x: Array) -> Array:
-    """Sums of 16-bit floats lose too much, so arithmetic on them is done in float32."""
-    return x.astype(np.float32) if x.dtype in _HALVES else x
 
 
 def split_channels(shape: Shape, channels_last: bool) -> tuple[Dim, Dim, Shape]:

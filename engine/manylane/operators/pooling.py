@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
+from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import (
     channels_first,
@@ -20,7 +21,6 @@ from manylane.operators.operands import (
     join_channels,
     restore_channels,
     split_channels,
-    widen,
 )
 from manylane.operators.windows import AutoPad, Ints, Window, taps, transposed_window, window
 

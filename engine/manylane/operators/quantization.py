@@ -11,18 +11,11 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div, differ
+from manylane.operators.arguments import normalize_axis, same_type, widen
 from manylane.operators.convolution import conv, conv_shape
 from manylane.operators.definition import operator
 from manylane.operators.matrices import matmul_shape
-from manylane.operators.operands import (
-    along,
-    expect_shape,
-    expect_stretches,
-    float_type,
-    resolve_axis,
-    shared_type,
-    widen,
-)
+from manylane.operators.operands import along, expect_shape, expect_stretches, float_type
 from manylane.operators.windows import AutoPad, Ints
 
 
@@ -39,7 +32,7 @@ def quantized_shape(
         raise ModelError(f"block_size is {block_size}, and may not be negative")
     if scale.size == 1 and (zero_point is None or zero_point.size == 1) and not block_size:
         return x.dims
-    axis = resolve_axis(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     expected: Shape = (x.dims[axis],)
     if block_size:
         expected = (*x.dims[:axis], ceil_div(x.dims[axis], block_size), *x.dims[axis + 1 :])
@@ -106,7 +99,7 @@ def quantize_linear(
 def dequantized_type(
     x: Any, scale: Any, zero_point: Any = None, *, output_dtype: DType | None, **_: Any
 ) -> DType:
-    shared_type(x, zero_point)
+    same_type(x, zero_point)
     return scale.dtype if output_dtype is None else output_dtype
 
 
@@ -145,7 +138,7 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
 def integer_product_type(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, **_: Any
 ) -> DTypeLike:
-    for dtype in (shared_type(a, a_zero), shared_type(b, b_zero)):
+    for dtype in (same_type(a, a_zero), same_type(b, b_zero)):
         if dtype not in (np.int8, np.uint8):
             raise ModelError(f"an input is {dtype}, and must be int8 or uint8")
     return np.int32

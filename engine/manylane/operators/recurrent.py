@@ -10,8 +10,9 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, DType, Shape, Tensor
+from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
-from manylane.operators.operands import expect_rank, expect_shape, shared_float_type, widen
+from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Floats: TypeAlias = Sequence[float] | None

@@ -11,8 +11,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor
 from manylane.graph.dims import unknown
+from manylane.operators.arguments import normalize_axis, widen
 from manylane.operators.definition import operator
-from manylane.operators.operands import along, resolve_axis, widen
+from manylane.operators.operands import along
 
 
 class Sampling(NamedTuple):
@@ -152,7 +153,7 @@ def _stretches(
     keep_aspect_ratio_policy: str,
     **_: Any,
 ) -> list[_Stretch]:
-    chosen = [resolve_axis(axis, len(shape)) for axis in axes or range(len(shape))]
+    chosen = [normalize_axis(axis, len(shape)) for axis in axes or range(len(shape))]
     factors = [] if scales is None else scales.ravel().tolist()
     if bool(factors) == bool(sizes) or len(factors or sizes) != len(set(chosen)):
         raise ModelError(f"it needs either scales or sizes, one for each of the axes {chosen}")
@@ -190,11 +191,10 @@ def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) 
     index = np.arange(length, dtype=np.float64)
     if not length:
         return index
-    exact_length = size * above / below
     if mode in ("align_corners", "tf_crop_and_resize"):
-        if exact_length <= 1:
+        if length == 1:
             return index + (0 if mode == "align_corners" else (start + end) * (size - 1) / 2)
-        return start * (size - 1) + index * (end - start) * (size - 1) / (exact_length - 1)
+        return start * (size - 1) + index * (end - start) * (size - 1) / (length - 1)
     if mode == "asymmetric":
         return index * below / above
     centres = (index + 0.5) * below / above
@@ -203,7 +203,7 @@ def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) 
     if mode == "pytorch_half_pixel" and length == 1:
         return index
     if mode == "half_pixel_symmetric":
-        centres += size / 2 * (1 - length / exact_length)
+        centres += size / 2 * (1 - length * below / (size * above))
     return centres - 0.5
 
 

@@ -1,0 +1,215 @@
+"""Scaled dot-product attention and rotary embeddings, as matrix products and a softmax.
+
+Past the first step, queries, keys and values are all [batch, heads, length, head size].
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import DType, Tensor
+from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.operands import divide_evenly, expect_rank
+
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+class Scores(NamedTuple):
+    """The attention scores at each stage, all [batch, heads, queries, keys]."""
+
+    raw: Tensor
+    capped: Tensor
+    biased: Tensor
+
+
+def separate_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
+    """[batch, length, hidden] to [batch, length, heads, head size]."""
+    if heads is None:
+        raise ModelError("inputs of rank 3 need the number of heads")
+    size = -1 if x.shape is None else divide_evenly(x.dims[-1], heads, "the hidden size")
+    return emit("Reshape", x, [0, 0, heads, size if isinstance(size, int) else -1])
+
+
+def split_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
+    """[batch, length, hidden] to [batch, heads, length, head size], unless it is that already."""
+    if x.shape is not None and len(expect_rank(x, "an input", 3, 4)) == 4:
+        return x
+    return emit("Transpose", separate_heads(emit, x, heads), perm=_SWAP_HEADS)
+
+
+def merge_heads(emit: Emitter, x: Tensor) -> Tensor:
+    hidden = -1 if x.shape is None else x.dims[1] * x.dims[3]
+    target = [0, 0, hidden if isinstance(hidden, int) else -1]
+    return emit("Reshape", emit("Transpose", x, perm=_SWAP_HEADS), target)
+
+
+def after(emit: Emitter, past: Tensor | None, new: Tensor) -> Tensor:
+    return new if past is None else emit("Concat", past, new, axis=2)
+
+
+def per_head_product(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where neighbouring heads of `a` may share a head of `b`, which is not copied."""
+    if a.shape is not None and b.shape is not None:
+        if a.dims[1] == b.dims[1]:
+            return emit("MatMul", a, b)
+        divide_evenly(a.dims[1], b.dims[1], "the query heads")
+    group = emit("Div", emit("Shape", a, start=1, end=2), emit("Shape", b, start=1, end=2))
+    rows = emit("Mul", group, emit("Shape", a, start=2, end=3))
+    stacked = emit("Concat", emit("Shape", b, end=2), rows, emit("Shape", a, start=3), axis=0)
+    product = emit("MatMul", emit("Reshape", a, stacked, allowzero=1), b)
+    apart = emit("Concat", emit("Shape", a, end=3), emit("Shape", b, start=3), axis=0)
+    return emit("Reshape", product, apart, allowzero=1)
+
+
+def score(
+    emit: Emitter,
+    query: Tensor,
+    key: Tensor,
+    biases: Sequence[Tensor | None],
+    scale: float | None,
+    softcap: float = 0.0,
+) -> Scores:
+    raw = per_head_product(emit, query, emit("Transpose", key, perm=(0, 1, 3, 2)))
+    if scale is None:
+        raw = emit("Div", raw, emit("Sqrt", emit.cast(emit.length(query, 3), raw.dtype)))
+    else:
+        raw = emit.scale(raw, scale)
+    capped = emit.scale(emit("Tanh", emit("Div", raw, softcap)), softcap) if softcap else raw
+    # The biases are summed first, since they are smaller than the scores.
+    given = [bias for bias in biases if bias is not None]
+    return Scores(
+        raw, capped, emit.add(capped, functools.reduce(emit.add, given) if given else None)
+    )
+
+
+def as_bias(emit: Emitter, allowed: Tensor, dtype: DType, penalty: float = -math.inf) -> Tensor:
+    return emit("Where", allowed, np.zeros((), dtype), np.array(penalty, dtype))
+
+
+def band_bias(
+    emit: Emitter, query: Tensor, key: Tensor, offset: Tensor | None, left: int, right: int
+) -> Tensor | None:
+    """Lets query i see keys `offset + i - left` to `offset + i + right`. -1 is no bound."""
+    if left < 0 and right < 0:
+        return None
+    here = emit.add(emit("Unsqueeze", emit.indices(query, 2), [1]), offset)
+    ahead = emit("Sub", emit.indices(key, 2), here)
+    bounds = [emit("LessOrEqual", ahead, right)] if right >= 0 else []
+    bounds += [emit("GreaterOrEqual", ahead, -left)] if left >= 0 else []
+    return as_bias(emit, emit("And", *bounds) if len(bounds) > 1 else bounds[0], query.dtype)
+
+
+def per_sequence(emit: Emitter, values: Tensor) -> Tensor:
+    """One integer for each sequence of a batch, shaped to broadcast against scores."""
+    return emit("Reshape", emit.cast(values, np.int64), [-1, 1, 1, 1])
+
+
+@composite("Attention")
+def attention(
+    emit: Emitter,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: DType | None = None,
+) -> Results:
+    if (past_key is None) != (past_value is None):
+        raise ModelError("past_key and past_value must come together")
+    packed, dtype = query.rank == 3, query.dtype
+    query = split_heads(emit, query, q_num_heads)
+    key = after(emit, past_key, split_heads(emit, key, kv_num_heads))
+    value = after(emit, past_value, split_heads(emit, value, kv_num_heads))
+
+    offset = None if past_key is None else emit.length(past_key, 2)
+    biases = [None if mask is None else _padded_bias(emit, mask, key)]
+    if lengths is not None:
+        ends = per_sequence(emit, lengths)
+        offset = offset or emit("Sub", ends, emit.length(query, 2))
+        biases.append(as_bias(emit, emit("Less", emit.indices(key, 2), ends), dtype))
+    right = 0 if is_causal else right_window_size
+    biases.append(band_bias(emit, query, key, offset, left_window_size, right))
+
+    scores = score(emit, query, key, biases, scale, softcap)
+    precision = dtype if softmax_precision is None else softmax_precision
+    weights = emit.cast(emit("Softmax", emit.cast(scores.biased, precision)), dtype)
+    if mask is not None or lengths is not None or left_window_size >= 0:
+        blind = emit("Equal", emit("ReduceMax", scores.biased, [-1]), -math.inf)
+        weights = emit("Where", blind, 0.0, weights)
+    y = per_head_product(emit, emit.cast(weights, value.dtype), value)
+    y = emit.cast(merge_heads(emit, y) if packed else y, dtype)
+    return y, key, value, (*scores, weights)[qk_matmul_output_mode]
+
+
+def _padded_bias(emit: Emitter, mask: Tensor, key: Tensor) -> Tensor:
+    """A mask as a bias. Keys past its end are hidden."""
+    bias = as_bias(emit, mask, key.dtype) if mask.dtype == np.bool_ else emit.cast(mask, key.dtype)
+    if mask.rank == 0 or (key.shape is not None and mask.dims[-1] == key.dims[2]):
+        return bias
+    missing = emit("Sub", emit("Shape", key, start=2, end=3), emit("Shape", mask, start=-1))
+    return emit(
+        "Pad", bias, emit("Concat", [0], missing, axis=0), np.array(-math.inf, key.dtype), [-1]
+    )
+
+
+def rotate(
+    emit: Emitter, x: Tensor, cos: Tensor, sin: Tensor, head_axis: int, interleaved: int
+) -> Tensor:
+    """Turns pairs among each head's leading features. The angles are [batch, length, pairs]."""
+    width = 2 * int(cos.dims[-1])
+    cos, sin = (emit("Unsqueeze", table, [head_axis]) for table in (cos, sin))
+    if interleaved:
+        first, second = (emit("Slice", x, [start], [width], [3], [2]) for start in (0, 1))
+    else:
+        half = width // 2
+        first, second = (emit("Slice", x, [start], [start + half], [3]) for start in (0, half))
+    parts = [
+        emit("Sub", emit("Mul", first, cos), emit("Mul", second, sin)),
+        emit("Add", emit("Mul", first, sin), emit("Mul", second, cos)),
+    ]
+    if interleaved:
+        pairs = emit("Concat", *(emit("Unsqueeze", part, [4]) for part in parts), axis=4)
+        parts = [emit("Reshape", pairs, [0, 0, 0, width])]
+    if x.shape is None or x.dims[3] != width:
+        parts.append(emit("Slice", x, [width], emit("Shape", x, start=3), [3]))
+    return emit("Concat", *parts, axis=3) if len(parts) > 1 else parts[0]
+
+
+@composite("RotaryEmbedding")
+def rotary_embedding(
+    emit: Emitter,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    if positions is not None:
+        cos, sin = (emit("Gather", table, positions) for table in (cos, sin))
+    if rotary_embedding_dim and cos.dims[-1] != rotary_embedding_dim // 2:
+        pairs = [rotary_embedding_dim // 2]
+        cos, sin = (emit("Slice", table, [0], pairs, [-1]) for table in (cos, sin))
+    if len(expect_rank(x, "the input", 3, 4)) == 4:
+        return rotate(emit, x, cos, sin, -3, interleaved)
+    y = rotate(emit, separate_heads(emit, x, num_heads), cos, sin, -2, interleaved)
+    return emit("Reshape", y, emit("Shape", x), allowzero=1)

@@ -1,0 +1,210 @@
+"""ai.onnx.ml's preprocessing: scaling, imputing, encoding, and conversions to and from maps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manylane.errors import ModelError
+from manylane.graph import Array, DType, Shape, Tensor
+from manylane.graph.dims import differ
+from manylane.operators.composite import Emitter, composite
+from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.operands import expect_rank
+from manylane.operators.predictors import Floats, Integers, Strings, as_rows, labels_of
+
+
+@composite("ai.onnx.ml.Scaler")
+def scaler(emit: Emitter, x: Tensor, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Tensor:
+    x = emit.cast(x, np.float64 if x.dtype == np.float64 else np.float32)
+    y = emit("Mul", emit("Sub", x, np.array(offset, x.dtype)), np.array(scale, x.dtype))
+    return emit.cast(y, np.float32)
+
+
+@composite("ai.onnx.ml.Normalizer")
+def normalizer(emit: Emitter, x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Tensor:
+    x = emit.cast(x, np.float32)
+    if norm == "MAX":
+        size = emit("ReduceMax", x, [-1])
+    elif norm == "L1":
+        size = emit("ReduceSum", emit("Abs", x), [-1])
+    else:
+        size = emit("Sqrt", emit("ReduceSum", emit("Mul", x, x), [-1]))
+    return emit("Div", x, emit("Where", emit("Equal", size, 0.0), 1.0, size))
+
+
+@composite("ai.onnx.ml.Binarizer")
+def binarizer(emit: Emitter, x: Tensor, *, threshold: float = 0.0) -> Tensor:
+    real = emit.cast(x, np.float64) if x.dtype.kind in "iu" else x
+    return emit.cast(emit("Greater", real, threshold), x.dtype)
+
+
+@composite("ai.onnx.ml.Imputer")
+def imputer(
+    emit: Emitter,
+    x: Tensor,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Integers = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Tensor:
+    if bool(imputed_value_floats) == bool(imputed_value_int64s):
+        raise ModelError("it needs either imputed_value_floats or imputed_value_int64s")
+    replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+    gaps = (
+        emit("IsNaN", x) if math.isnan(replaced) else emit("Equal", x, np.array(replaced, x.dtype))
+    )
+    return emit("Where", gaps, np.array(imputed_value_floats or imputed_value_int64s, x.dtype), x)
+
+
+@composite("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(emit: Emitter, x: Tensor, indices: Tensor) -> Tensor:
+    return emit("Gather", as_rows(emit, x, x.dtype), emit("Reshape", indices, [-1]), axis=-1)
+
+
+@composite("ai.onnx.ml.FeatureVectorizer")
+def feature_vectorizer(emit: Emitter, *inputs: Tensor, inputdimensions: Integers) -> Tensor:
+    parts = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        part = emit("Flatten", as_rows(emit, x))
+        if part.shape is None or part.dims[1] != width:
+            part = emit("Slice", emit("Pad", part, [0, 0, 0, width]), [0], [width], [1])
+        parts.append(part)
+    return emit("Concat", *parts, axis=1)
+
+
+def _positions(x: Array, keys: Array) -> Array:
+    """Where each element is among `keys`, or -1. NaN finds NaN."""
+
+    def hashable(values: Array) -> list[Any]:
+        return [value if value == value else None for value in values.ravel().tolist()]
+
+    table = {key: position for position, key in enumerate(hashable(keys))}
+    return np.array([table.get(value, -1) for value in hashable(x)], np.int64).reshape(x.shape)
+
+
+def _expect_comparable(x: Tensor, keys: Array) -> None:
+    if (x.dtype == np.object_) != (keys.dtype == np.object_):
+        raise ModelError("its input and its keys must both be strings, or both be numbers")
+
+
+def lookup_type(x: Tensor, *, keys: Array, values: Array) -> DTypeLike:
+    _expect_comparable(x, keys)
+    if len(values) != len(keys) + 1:
+        raise ModelError(f"it has {len(keys)} keys and {len(values) - 1} values")
+    return values.dtype
+
+
+@operator("Lookup", shape=same_shape, dtype=lookup_type)
+def lookup(x: Array, *, keys: Array, values: Array) -> Array:
+    """The value of each element's key. The last value is for elements that are not keys."""
+    return values[_positions(x, keys).ravel()].reshape(x.shape)
+
+
+def _given(tensor: Array | None, floats: Floats, integers: Integers, strings: Strings) -> Array:
+    if tensor is not None:
+        return tensor.ravel()
+    return np.array(floats, np.float32) if floats else labels_of(integers, strings)
+
+
+@composite("ai.onnx.ml.LabelEncoder")
+def label_encoder(
+    emit: Emitter,
+    x: Tensor,
+    *,
+    classes_strings: Strings = (),
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    default_tensor: Array | None = None,
+    keys_floats: Floats = (),
+    keys_int64s: Integers = (),
+    keys_strings: Strings = (),
+    keys_tensor: Array | None = None,
+    values_floats: Floats = (),
+    values_int64s: Integers = (),
+    values_strings: Strings = (),
+    values_tensor: Array | None = None,
+) -> Tensor:
+    """`classes_strings` is the first version's way to map between strings and their positions."""
+    if classes_strings:
+        keys, values = np.array(classes_strings, object), np.arange(len(classes_strings))
+        keys, values = (keys, values) if x.dtype == np.object_ else (values, keys)
+    else:
+        keys = _given(keys_tensor, keys_floats, keys_int64s, keys_strings)
+        values = _given(values_tensor, values_floats, values_int64s, values_strings)
+    default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+    last = np.array(default if default_tensor is None else default_tensor, values.dtype)
+    return emit("Lookup", x, keys=keys, values=np.append(values, last))
+
+
+@composite("ai.onnx.ml.CategoryMapper")
+def category_mapper(
+    emit: Emitter,
+    x: Tensor,
+    *,
+    cats_int64s: Integers,
+    cats_strings: Strings,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Tensor:
+    if x.dtype == np.object_:
+        keys, values = np.array(cats_strings, object), np.array([*cats_int64s, default_int64])
+    else:
+        keys, values = np.array(cats_int64s), np.array([*cats_strings, default_string], object)
+    return emit("Lookup", x, keys=keys, values=values)
+
+
+def one_hot_shape(x: Tensor, *, cats_int64s: Integers, cats_strings: Strings, **_: Any) -> Shape:
+    categories = labels_of(cats_int64s, cats_strings)
+    _expect_comparable(x, categories)
+    return (*x.dims, len(categories))
+
+
+@operator("ai.onnx.ml.OneHotEncoder", shape=one_hot_shape, dtype=always(np.float32))
+def one_hot_encoder(
+    x: Array, *, cats_int64s: Integers = (), cats_strings: Strings = (), zeros: int = 1
+) -> Array:
+    categories = labels_of(cats_int64s, cats_strings)
+    positions = _positions(x.astype(categories.dtype), categories)
+    if not zeros and (positions < 0).any():
+        raise ModelError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
+    return (positions[..., None] == np.arange(len(categories))).astype(np.float32)
+
+
+def zip_map_type(x: Tensor, *, classlabels_int64s: Integers, classlabels_strings: Strings) -> type:
+    count = len(labels_of(classlabels_int64s, classlabels_strings))
+    if x.shape is not None and differ(expect_rank(x, "the input", 1, 2)[-1], count):
+        raise ModelError(f"it has {count} labels for scores of shape {list(x.dims)}")
+    return np.float32
+
+
+@operator("ai.onnx.ml.ZipMap", dtype=zip_map_type, kind="sequence")
+def zip_map(
+    x: Array, *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_strings or classlabels_int64s
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+def map_values_shape(_: Tensor, *, keys: Array, **__: Any) -> Shape:
+    return 1, len(keys)
+
+
+@operator("MapValues", shape=map_values_shape, dtype=lambda _, keys, dtype: dtype)
+def map_values(x: Mapping[Any, Any], *, keys: Array, dtype: DType) -> Array:
+    """A row of a map's values for `keys`, with zeros or empty strings for those that it lacks."""
+    absent = "" if dtype == np.object_ else 0
+    return np.array([[x.get(key, absent) for key in keys.tolist()]], dtype)
+
+
+@composite("ai.onnx.ml.DictVectorizer")
+def dict_vectorizer(
+    emit: Emitter, x: Tensor, *, int64_vocabulary: Integers = (), string_vocabulary: Strings = ()
+) -> Tensor:
+    return emit("MapValues", x, keys=labels_of(int64_vocabulary, string_vocabulary), dtype=x.dtype)

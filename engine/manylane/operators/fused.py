@@ -1,0 +1,263 @@
+"""Floating-point operators that are fusions of standard ones, mostly from ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import Tensor
+from manylane.operators.composite import Emitter, Operand, Results, composite
+from manylane.operators.operands import expect_positive, expect_rank, expect_shape
+from manylane.operators.windows import AutoPad, Ints
+
+Activation: TypeAlias = Literal[
+    "",
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Relu",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+    "ThresholdedRelu",
+]
+
+
+@composite("com.microsoft.Gelu")
+def gelu(emit: Emitter, x: Tensor) -> Tensor:
+    return emit("Gelu", x)
+
+
+@composite("com.microsoft.BiasGelu")
+def bias_gelu(emit: Emitter, x: Tensor, bias: Tensor) -> Tensor:
+    return emit("Gelu", emit("Add", x, bias))
+
+
+@composite("com.microsoft.FastGelu")
+def fast_gelu(emit: Emitter, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return emit("Gelu", emit.add(x, bias), approximate="tanh")
+
+
+@composite("com.microsoft.QuickGelu")
+def quick_gelu(emit: Emitter, x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return emit("Mul", x, emit("Sigmoid", emit.scale(x, alpha)))
+
+
+@composite("com.microsoft.FusedConv")
+def fused_conv(
+    emit: Emitter,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    sliding = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    y = emit.add(
+        emit("Conv", x, weights, bias, group=group, kernel_shape=kernel_shape, **sliding), residual
+    )
+    if activation == "Clip":
+        return emit("Clip", y, *activation_params)
+    parameters = dict(zip(("alpha", "beta"), activation_params, strict=False))
+    return emit(activation, y, **parameters) if activation else y
+
+
+@composite("Gemm")
+def gemm(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    """ONNX lets A have any rank. In a graph, Gemm is always a product of two matrices."""
+    if a.shape is None or a.rank == 2:
+        return emit("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    expect_rank(b, "B", 2)
+    y = fused_matmul(emit, a, b, alpha=alpha, transA=transA, transB=transB)
+    return y if c is None or beta == 0 else emit("Add", y, emit.scale(c, beta))
+
+
+@composite("com.microsoft.FusedGemm")
+def fused_gemm(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    activation: Activation = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = emit("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    parameters = {name: value for name, value in given.items() if value is not None}
+    return emit(activation, y, **parameters) if activation else y
+
+
+@composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def arranged(x: Tensor, swapped: int, rows_first: int) -> Tensor:
+        if not (swapped or rows_first) or x.rank < 2:
+            return x
+        *batch, rows, columns = range(x.rank)
+        if rows_first:
+            rows, *batch, columns = range(x.rank)
+        perm = (*batch, columns, rows) if swapped else (*batch, rows, columns)
+        return emit("Transpose", x, perm=perm)
+
+    product = emit("MatMul", arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
+    return emit.scale(product, alpha)
+
+
+@composite("GroupedMatMul")
+def grouped_matmul(
+    emit: Emitter,
+    x: Tensor,
+    weights: Tensor,
+    groups: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transB: int = 0,
+) -> Tensor:
+    rows = expect_rank(x, "the input", 2)[0]
+    expect_rank(weights, "the weight", 3)
+    expect_shape(groups, "group_indices", rows, expect_rank(groups, "group_indices", 2)[1])
+    chosen = emit("Gather", weights, groups)
+    y = emit(
+        "Squeeze", fused_matmul(emit, emit("Unsqueeze", x, [1, 2]), chosen, transB=transB), [2]
+    )
+    return y if bias is None else emit("Add", y, emit("Gather", bias, groups))
+
+
+@composite("CausalConvWithState")
+def causal_conv(
+    emit: Emitter,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> Results:
+    expect_positive(dilation=dilation)
+    channels, _, kernel = map(int, expect_rank(weights, "the weight", 3))
+    history = (kernel - 1) * dilation
+    if past is None:
+        joined = emit("Pad", x, [history, 0], None, [2])
+    else:
+        expect_shape(past, "past_state", x.dims[0], channels, history)
+        joined = emit("Concat", past, x, axis=2)
+    # One more position, which is then cut off, lets the window fit when the input is empty.
+    y = emit("Conv", joined, weights, bias, group=channels, dilations=(dilation,), pads=(0, 1))
+    y = emit("Slice", y, [0], [-1], [2])
+    state = emit("Slice", joined, emit("Shape", x, start=2), emit("Shape", joined, start=2), [2])
+    return y if activation == "none" else emit("Swish", y), state
+
+
+@composite("SimplifiedLayerNormalization")
+def simplified_layer_norm(
+    emit: Emitter,
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Any = np.float32,
+) -> Tensor:
+    precision = np.dtype(stash_type)
+    return emit("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=precision)
+
+
+@composite("com.microsoft.SkipLayerNormalization")
+def skip_layer_norm(
+    emit: Emitter,
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Results:
+    # The bias is added first, so that it fuses into the matrix product that made `x`.
+    total = emit("Add", emit.add(x, bias), skip)
+    count = 3 if emit.wants(1) or emit.wants(2) else 1
+    normalized = emit.several(count, "LayerNormalization", total, scale, shift, epsilon=epsilon)
+    return *normalized, *[None] * (3 - count), total
+
+
+@composite("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_norm(
+    emit: Emitter,
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Results:
+    total = emit("Add", emit.add(x, bias), skip)
+    return emit("RMSNormalization", total, scale, epsilon=epsilon), None, None, total
+
+
+@composite("com.microsoft.EmbedLayerNormalization")
+def embed_layer_norm(
+    emit: Emitter,
+    tokens: Tensor,
+    segments: Tensor | None = None,
+    word_table: Tensor | None = None,
+    position_table: Tensor | None = None,
+    segment_table: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: Literal[0, 1] = 1,
+) -> Results:
+    if (segments is None) != (segment_table is None):
+        raise ModelError("segment_ids and segment_embedding must come together")
+    placed = emit("Gather", position_table, positions or emit.indices(tokens, 1))
+    total = emit("Add", emit("Gather", word_table, tokens), placed)
+    if segments is not None:
+        total = emit("Add", total, emit("Gather", segment_table, segments))
+    y = emit("LayerNormalization", total, scale, shift, epsilon=epsilon)
+    counted: Operand = mask or emit("Expand", np.zeros((), np.int32), emit("Shape", tokens))
+    return y, emit("ReduceSum", counted, [1], keepdims=0), total

@@ -1,0 +1,262 @@
+"""Operators on quantized tensors, as DequantizeLinear, a standard operator, and QuantizeLinear."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.graph import Shape, Tensor
+from manylane.operators.composite import Emitter, composite
+from manylane.operators.windows import AutoPad, Ints
+
+
+def _real(emit: Emitter, x: Any, scale: Any, zero: Tensor | None, axis: int = 1) -> Tensor:
+    if x is None or scale is None:
+        raise ModelError("a quantized input or its scale is missing")
+    return emit("DequantizeLinear", x, emit.cast(scale, np.float32), zero, axis=axis)
+
+
+def _stored(emit: Emitter, y: Tensor, scale: Any, zero: Tensor | None, like: Any) -> Tensor:
+    """`y`, quantized. Without a zero point, it takes the type of the tensor `like`."""
+    if scale is None:
+        raise ModelError("the output's scale is missing")
+    scale = emit.cast(scale, np.float32)
+    return emit("QuantizeLinear", y, scale, zero or np.zeros((), like.dtype))
+
+
+def _real_bias(emit: Emitter, bias: Tensor | None, *scales: Tensor) -> Tensor | None:
+    return bias and _real(emit, bias, emit("Mul", *scales), None, axis=bias.rank - 1)
+
+
+@composite("com.microsoft.QuantizeLinear")
+def quantize(
+    emit: Emitter, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1
+) -> Tensor:
+    return emit("QuantizeLinear", x, scale, zero, axis=axis)
+
+
+@composite("com.microsoft.DequantizeLinear")
+def dequantize(
+    emit: Emitter, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1
+) -> Tensor:
+    return emit("DequantizeLinear", x, scale, zero, axis=axis)
+
+
+@composite("QLinearConv", "com.microsoft.QLinearConv")
+def qlinear_conv(
+    emit: Emitter,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    channels_last: int = 0,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    y = emit(
+        "Conv",
+        _real(emit, x, x_scale, x_zero),
+        _real(emit, w, w_scale, _matching(emit, w_zero, w_scale), axis=0),
+        _real_bias(emit, bias, x_scale, w_scale),
+        auto_pad=auto_pad,
+        channels_last=bool(channels_last),
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return _stored(emit, y, y_scale, y_zero, x)
+
+
+def _matching(emit: Emitter, zero: Tensor, scale: Tensor) -> Tensor:
+    """Weights may pair one zero point with a scale for each channel."""
+    return zero if zero.shape == scale.shape else emit("Expand", zero, emit("Shape", scale))
+
+
+@composite("QLinearMatMul")
+def qlinear_matmul(
+    emit: Emitter,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    left = _real(emit, a, a_scale, a_zero, axis=-2)
+    right = _real(emit, b, b_scale, _matching(emit, b_zero, b_scale), axis=-1)
+    return _stored(emit, emit("MatMul", left, right), y_scale, y_zero, a)
+
+
+@composite("com.microsoft.QGemm")
+def qgemm(
+    emit: Emitter,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    left = _real(emit, a, a_scale, a_zero)
+    right = _real(emit, b, b_scale, b_zero, axis=0 if transB else 1)
+    bias = _real_bias(emit, c, a_scale, b_scale)
+    y = emit("Gemm", left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return y if y_scale is None else _stored(emit, y, y_scale, y_zero, a)
+
+
+def _binary(op: str) -> None:
+    @composite(f"com.microsoft.QLinear{op}")
+    def expansion(
+        emit: Emitter,
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None = None,
+        b: Tensor | None = None,
+        b_scale: Tensor | None = None,
+        b_zero: Tensor | None = None,
+        y_scale: Tensor | None = None,
+        y_zero: Tensor | None = None,
+    ) -> Tensor:
+        y = emit(op, _real(emit, a, a_scale, a_zero), _real(emit, b, b_scale, b_zero))
+        return _stored(emit, y, y_scale, y_zero, a)
+
+
+_binary("Add")
+_binary("Mul")
+
+
+def _unary(
+    emit: Emitter, op: str, x: Tensor, parameters: Sequence[Tensor | None], **attributes: Any
+) -> Tensor:
+    """`parameters` are the scale and zero point of the input, then those of the output."""
+    x_scale, x_zero, y_scale, y_zero = (*parameters, *[None] * (4 - len(parameters)))
+    y = emit(op, _real(emit, x, x_scale, x_zero), **attributes)
+    return _stored(emit, y, y_scale, y_zero, x)
+
+
+@composite("com.microsoft.QLinearSigmoid")
+def qlinear_sigmoid(emit: Emitter, x: Tensor, *parameters: Tensor | None) -> Tensor:
+    return _unary(emit, "Sigmoid", x, parameters)
+
+
+@composite("com.microsoft.QLinearLeakyRelu")
+def qlinear_leaky_relu(
+    emit: Emitter, x: Tensor, *parameters: Tensor | None, alpha: float = 0.01
+) -> Tensor:
+    return _unary(emit, "LeakyRelu", x, parameters, alpha=alpha)
+
+
+@composite("com.microsoft.QLinearSoftmax")
+def qlinear_softmax(
+    emit: Emitter, x: Tensor, *parameters: Tensor | None, opset: int, axis: int = -1
+) -> Tensor:
+    if opset >= 13 or axis == -1:
+        return _unary(emit, "Softmax", x, parameters, axis=axis)
+    y = _unary(emit, "Softmax", emit("Flatten", x, axis=axis), parameters)
+    return emit("Reshape", y, emit("Shape", x), allowzero=1)
+
+
+@composite("com.microsoft.QLinearGlobalAveragePool")
+def qlinear_global_average_pool(
+    emit: Emitter, x: Tensor, *parameters: Tensor | None, channels_last: int = 0
+) -> Tensor:
+    return _unary(emit, "GlobalAveragePool", x, parameters, channels_last=bool(channels_last))
+
+
+@composite("com.microsoft.QLinearAveragePool")
+def qlinear_average_pool(
+    emit: Emitter,
+    x: Tensor,
+    *parameters: Tensor | None,
+    kernel_shape: Shape,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    return _unary(
+        emit,
+        "AveragePool",
+        x,
+        parameters,
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        channels_last=bool(channels_last),
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@composite("com.microsoft.QLinearConcat")
+def qlinear_concat(
+    emit: Emitter, y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int
+) -> Tensor:
+    parts = [
+        _real(emit, x, scale, zero)
+        for x, scale, zero in zip(triples[::3], triples[1::3], triples[2::3], strict=True)
+    ]
+    return _stored(emit, emit("Concat", *parts, axis=axis), y_scale, y_zero, y_zero)
+
+
+@composite("com.microsoft.QLinearWhere")
+def qlinear_where(emit: Emitter, condition: Tensor, *inputs: Tensor) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
+    y = emit("Where", condition, _real(emit, a, a_scale, a_zero), _real(emit, b, b_scale, b_zero))
+    return _stored(emit, y, y_scale, y_zero, a)
+
+
+@composite("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = emit.cast(emit("MatMulInteger", a, b, a_zero, b_zero), np.float32)
+    scale = emit("Mul", emit.cast(a_scale, np.float32), emit.cast(b_scale, np.float32))
+    return emit.add(emit.cast(emit("Mul", sums, scale), a_scale.dtype), bias)
+
+
+@composite("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    emit: Emitter,
+    x: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    a, a_scale, a_zero = emit.several(3, "DynamicQuantizeLinear", x)
+    return matmul_integer_to_float(emit, a, b, a_scale, b_scale, a_zero, b_zero, bias)
