@@ -220,8 +220,14 @@ def label(dim: Dim) -> int | str | None:
     """How users see a dimension: its size, the model's name for it, or None."""
     if not isinstance(dim, Expr):
         return dim
+    bare = as_symbol(dim)
+    return bare.label if bare else None
+
+
+def as_symbol(dim: Dim) -> Symbol | None:
+    """The symbol that `dim` is, if it is nothing more than one."""
     atom = _as_atom(dim)
-    return atom.label if isinstance(atom, Symbol) else None
+    return atom if isinstance(atom, Symbol) else None
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
