@@ -84,7 +84,7 @@ class EventQueue:
         self._wake.set()
 
     async def deliver(self) -> None:
-        """Delivers events, on a thread of its own, until `close`. It sleeps while there are none."""
+        """Delivers events on a thread of its own, which sleeps while idle, until `close`."""
         await anyio.to_thread.run_sync(self.deliver_blocking, limiter=anyio.CapacityLimiter(1))
 
     def deliver_blocking(self) -> None:

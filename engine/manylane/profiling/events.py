@@ -127,7 +127,7 @@ class EventLog(EventQueue):
         fields: Fields = {"layer_count": int(layer_count), "weight_bytes": int(weight_bytes)}
         if profiler.enabled:
             phases = profiler.phases.items()
-            fields["phases"] = [{"name": name, "time_us": round(us, 1)} for name, us in phases]
+            fields["phases"] = {f"{name}_us": round(time_us, 1) for name, time_us in phases}
             fields |= self._machine()
         return fields
 

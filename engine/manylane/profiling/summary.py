@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from manylane.graph import Array, LayerInfo
+    from manylane.graph import Array
 
 RECENT_RUNS = 512
+
+
+class NamedLayer(Protocol):
+    """A loaded network's layer, or one that was read back from a log."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def op(self) -> str: ...
+    @property
+    def backend(self) -> str: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +56,7 @@ class LayerSummary:
 class LayerTotals:
     """Adding a run takes a few array operations, however many layers there are."""
 
-    def __init__(self, layers: Sequence[LayerInfo]) -> None:
+    def __init__(self, layers: Sequence[NamedLayer]) -> None:
         self.layers = layers
         self._count = 0
         self._total_ns = np.zeros(len(layers))

@@ -1,0 +1,46 @@
+"""`manylane warm`."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated
+
+import typer
+
+import manylane as ml
+from manylane.cli import options, terminal
+from manylane.profiling.text import duration
+
+
+def warm(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="By default, the common kernels are compiled."),
+    ] = None,
+    precision: options.Precision = "float32",
+    as_json: options.Json = False,
+) -> None:
+    """Compile kernels into the cache ahead of time."""
+    results = []
+    for model in models or [None]:
+        start = time.perf_counter()
+        with terminal.working_on(f"Compiling kernels for {model or 'common models'}"):
+            _compile(model, precision)
+        time_us = (time.perf_counter() - start) * 1e6
+        results.append({"model": model, "time_us": time_us})
+        if not as_json:
+            terminal.show(f"{model or 'Common kernels'}: ready after {duration(time_us)}")
+    if as_json:
+        terminal.show_json({"warmed": results})
+
+
+def _compile(model: str | None, precision: str) -> None:
+    if model is not None:
+        with ml.Runtime() as runtime:
+            runtime.load_blocking(model, precision=precision)
+    elif precision != "float32":
+        raise ml.UsageError("--precision needs a model")
+    else:
+        from manylane.backends import cpu
+
+        cpu.warm()

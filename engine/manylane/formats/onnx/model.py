@@ -1,0 +1,59 @@
+"""Reading an ONNX file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto
+
+from manylane.errors import ModelError
+from manylane.formats.onnx.catalogue import Functions, read_opsets
+from manylane.formats.onnx.scope import Model, Scope
+from manylane.formats.onnx.survey import survey
+from manylane.formats.onnx.values import Decoder, declared_tensor
+from manylane.formats.onnx.wire import CutShort, skeleton
+from manylane.graph import Graph, Tensor
+from manylane.operators import blame
+
+
+def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | None) -> Graph:
+    proto = parse(data, origin)
+    opsets, functions = read_opsets(proto.opset_import), Functions(proto.functions)
+    survey(proto.graph.node, opsets, functions)
+    scope = Scope(Model(Decoder(data, read_external), functions), opsets)
+    graph = scope.import_graph(proto.graph, declared_inputs(proto.graph))
+    graph.metadata = {str(each.key): _as_bytes(each.value) for each in proto.metadata_props}
+    return graph
+
+
+def parse(data: bytes, origin: str) -> ModelProto:
+    try:
+        proto = ModelProto.FromString(skeleton(data))
+    except (ModelError, DecodeError) as error:
+        if not data.startswith(b"\x08"):
+            raise ModelError(f"{origin} is neither an ONNX nor a TFLite model") from error
+        state = "cut short" if isinstance(error, CutShort) else "damaged"
+        raise ModelError(f"{origin} is {state}: {error}") from error
+    if not proto.HasField("graph"):
+        raise ModelError(f"{origin} holds no graph: it is cut short, or is not an ONNX model")
+    if not proto.graph.output:
+        raise ModelError(f"{origin} has no outputs")
+    return proto
+
+
+def declared_inputs(graph: GraphProto) -> list[Tensor]:
+    """Older files list their weights among the inputs, and those stay constants."""
+    constants = {each.name for each in graph.initializer}
+    constants.update(each.values.name for each in graph.sparse_initializer)
+    inputs = []
+    for each in graph.input:
+        if each.name not in constants:
+            with blame(f"input {each.name!r}", ModelError):
+                inputs.append(declared_tensor(str(each.name), each.type))
+    return inputs
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    return text if isinstance(text, bytes) else text.encode()

@@ -1,0 +1,1 @@
+"""From JSON-lines logs to tables, traces and pages, in bounded memory."""

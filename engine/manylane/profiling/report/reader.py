@@ -1,0 +1,229 @@
+"""Finds Manylane's events in a log, among whatever else is there."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+
+import numpy as np
+
+from manylane.profiling.delivery import SCHEMA
+
+if TYPE_CHECKING:
+    from manylane.graph import Array
+
+MAX_LINE = 32 << 20
+"""Characters. The event of a network with the greatest allowed number of layers fits."""
+
+_MAX_NUMBER = 1e18
+_MAX_OBJECTS_PER_LINE = 16
+_FOREIGN = "not from Manylane"
+_NO_NETWORK = {"network": "", "network_id": "", "tenant": ""}
+_EVENT_FAMILIES = ("network.", "inference.", "backend.", "log.")
+_DECODER = json.JSONDecoder()
+_layer_key = itemgetter("id", "name", "op", "backend")
+
+
+class Layer(NamedTuple):
+    id: int
+    name: str
+    op: str
+    backend: str
+
+
+class Slice(NamedTuple):
+    worker: int
+    start_us: float
+    time_us: float
+
+
+class Machine(NamedTuple):
+    gflops: float
+    gigabytes_per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """An `inference.profile` event. `figures` has time_us, operations and bytes for each layer."""
+
+    run_id: str
+    status: str
+    priority: str
+    input_shapes: str
+    submitted_us: float
+    queue_us: float
+    planning_us: float
+    run_us: float
+    preempted_us: float
+    cpu_us: float
+    batch: int
+    slowest_layer: str
+    slices: list[Slice]
+    layers: tuple[tuple[int, str, str, str], ...]
+    figures: Array
+
+    @property
+    def total_us(self) -> float:
+        return self.queue_us + self.planning_us + self.run_us + self.preempted_us
+
+
+@dataclass(frozen=True, slots=True)
+class LogEvent:
+    """What reports use of any event, checked so that they need no checks of their own."""
+
+    name: str
+    network: str
+    network_id: str
+    tenant: str
+    pid: int
+    runtime_id: str
+    time_us: float
+    machine: Machine | None
+    dropped: int
+    error: str
+    request: Request | None
+
+
+class LogReader:
+    """Reads any number of logs, and counts the lines that it skipped by reason."""
+
+    def __init__(self) -> None:
+        self.events = 0
+        self.skipped: Counter[str] = Counter()
+
+    def read(self, log: TextIO) -> Iterator[LogEvent]:
+        while line := log.readline(MAX_LINE):
+            if len(line) == MAX_LINE:
+                while line and not line.endswith("\n"):
+                    line = log.readline(MAX_LINE)
+                self.skipped["too long"] += 1
+            elif not line.isspace():
+                yield from self._read_line(line)
+
+    def _read_line(self, line: str) -> Iterator[LogEvent]:
+        if "schema" not in line:
+            self.skipped[_FOREIGN] += 1
+            return
+        events, problem = [], None
+        for fields in _objects(line):
+            try:
+                event = _event(fields)
+            except _NewerSchemaError:
+                problem = "of a newer schema"
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+                problem = "damaged or cut short"
+            else:
+                events += [event] if event else []
+        if problem or not events:
+            self.skipped[problem or _FOREIGN] += 1
+        self.events += len(events)
+        yield from events
+
+
+def _objects(line: str) -> Iterator[Any]:
+    """The JSON objects on a line, with None for a broken one.
+
+    A collector may put text before an event, and a process that restarts appends its first event
+    to the unfinished line that it left.
+    """
+    start = line.find("{")
+    for _ in range(_MAX_OBJECTS_PER_LINE):
+        if start < 0:
+            return
+        try:
+            fields, end = _DECODER.raw_decode(line, start)
+        except json.JSONDecodeError as error:
+            fields, end = None, max(start + 1, error.pos - 2)
+        except (ValueError, RecursionError):
+            fields, end = None, len(line)
+        yield fields
+        start = line.find("{", end)
+
+
+class _NewerSchemaError(Exception):
+    pass
+
+
+def _event(fields: dict[str, Any]) -> LogEvent | None:
+    """None for another program's line. Raises for an event whose fields are missing or wrong."""
+    # Many log pipelines rename structlog's "event" key.
+    name = fields.get("event") or fields.get("message") or fields.get("msg")
+    if not isinstance(name, str) or not name.startswith(_EVENT_FAMILIES) or "schema" not in fields:
+        return None
+    if _number(fields["schema"]) > SCHEMA:
+        raise _NewerSchemaError
+    about = _NO_NETWORK if name.startswith("log.") else fields
+    return LogEvent(
+        name=name,
+        network=_text(about["network"]),
+        network_id=_text(about["network_id"]),
+        tenant=_text(about["tenant"]),
+        pid=int(_number(fields.get("pid", 0))),
+        runtime_id=_text(fields.get("runtime_id", "")),
+        time_us=_number(fields.get("time_us", 0)),
+        machine=_machine(fields.get("machine")),
+        dropped=int(_number(fields["dropped"])) if name == "log.dropped" else 0,
+        error=_text(fields.get("error") or ""),
+        request=_request(fields) if name == "inference.profile" else None,
+    )
+
+
+def _request(fields: dict[str, Any]) -> Request:
+    submitted_us = _number(fields["submitted_us"])
+    layers = fields.get("layers", ())
+    keys = tuple(map(_layer_key, layers))
+    if not set(map(type, chain.from_iterable(keys))) <= {int, str}:
+        raise TypeError("a layer's id, name, op and backend are numbers or text")
+    figures = np.array([(x["time_us"], x["operations"], x["bytes"]) for x in layers], np.float64)
+    if figures.shape[1:] not in ((), (3,)) or not ((figures >= 0) & (figures < _MAX_NUMBER)).all():
+        raise ValueError("a layer's figure is out of range")
+    slowest = fields["slowest_layer"]
+    return Request(
+        run_id=_text(fields["run_id"]),
+        status=_text(fields["status"]),
+        priority=_text(fields["priority"]),
+        input_shapes=" ".join(f"{name}={dims}" for name, dims in fields["input_shapes"].items()),
+        submitted_us=submitted_us,
+        queue_us=_number(fields["queue_us"]),
+        planning_us=_number(fields["planning_us"]),
+        run_us=_number(fields["run_us"]),
+        preempted_us=_number(fields["preempted_us"]),
+        cpu_us=_number(fields["cpu_us"]),
+        batch=max(1, int(_number(fields["batch"]))),
+        slowest_layer="" if slowest is None else _text(slowest["name"]),
+        slices=[
+            Slice(
+                int(_number(part["worker"])),
+                submitted_us + _number(part["offset_us"]),
+                _number(part["time_us"]),
+            )
+            for part in fields["slices"]
+        ],
+        layers=keys,
+        figures=figures,
+    )
+
+
+def _machine(fields: Any) -> Machine | None:
+    # An application may have bound a `machine` of its own, such as a host's name.
+    if not isinstance(fields, dict) or "gflops" not in fields:
+        return None
+    machine = Machine(_number(fields["gflops"]), _number(fields["gigabytes_per_second"]))
+    return machine if min(machine) >= 0.01 else None
+
+
+def _number(value: Any) -> float:
+    if not 0 <= value < _MAX_NUMBER:
+        raise ValueError(f"{value} is out of range")
+    return float(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value
