@@ -13,7 +13,7 @@ from manylane.graph.dims import Dim, Shape, Unknown, label
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Kind: TypeAlias = Literal["tensor", "sequence", "map", "optional"]
+Kind: TypeAlias = Literal["tensor", "sequence", "map", "optional", "optional sequence"]
 Value: TypeAlias = Any
 """What flows along an edge: an array, a list (sequence), a dict (map) or None (empty optional)."""
 

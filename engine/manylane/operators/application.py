@@ -27,6 +27,7 @@ def make_layer(
     *,
     outputs: int | Sequence[str] = 1,
     name: str = "",
+    certain: bool = True,
 ) -> Layer:
     """A checked layer with new output tensors, whose types and shapes are inferred."""
     if op not in OPERATORS:
@@ -41,12 +42,15 @@ def make_layer(
     while layer.inputs and layer.inputs[-1] is None:
         layer.inputs.pop()
     check_arguments(layer, definition)
-    infer(layer)
+    infer(layer, certain=certain)
     return layer
 
 
-def infer(layer: Layer) -> None:
-    """Sets the kinds, types and shapes of a layer's outputs from its inputs."""
+def infer(layer: Layer, *, certain: bool = True) -> None:
+    """Sets the kinds, types and shapes of a layer's outputs from its inputs.
+
+    For a layer that is not `certain` to run, shapes that do not fit are left open, and fail later.
+    """
     definition, count = OPERATORS[layer.op], len(layer.outputs)
     with blame(layer, ModelError):
         dtypes = definition.dtype(*layer.inputs, **layer.attributes)
@@ -54,19 +58,35 @@ def infer(layer: Layer) -> None:
         if callable(kinds):
             kinds = kinds(*layer.inputs, **layer.attributes)
         try:
-            shapes = output_shapes(definition, layer.inputs, layer.attributes)
-        except Unknown:
-            shapes = _outline(definition, layer)
-        if not 0 < count <= len(shapes):
-            raise ModelError(f"it has {count} outputs, and can have 1 to {len(shapes)}")
+            shapes = _inferred_shapes(definition, layer)
+        except (ModelError, *MISFITS):
+            if certain:
+                raise
+            shapes = None
+        most = min(
+            (len(each) for each in (shapes, dtypes) if isinstance(each, list)), default=count
+        )
+        if not 0 < count <= most:
+            raise ModelError(f"it has {count} outputs, and can have 1 to {most or 1}")
         for slot, tensor in enumerate(layer.outputs):
             tensor.dtype = np.dtype(dtypes[slot] if isinstance(dtypes, list) else dtypes)
             tensor.kind = kinds[slot] if isinstance(kinds, list) else kinds
-            tensor.shape = shapes[slot]
+            tensor.shape = None if shapes is None else shapes[slot]
             check_size(tensor.shape or (), tensor.dtype.itemsize)
 
 
-def _outline(definition: Operator, layer: Layer) -> Sequence[Shape | None]:
+def _inferred_shapes(definition: Operator, layer: Layer) -> Sequence[Shape | None] | None:
+    with suppress(Unknown):
+        if definition.outline is not None:
+            shapes: Any = definition.outline(*layer.inputs, **layer.attributes)
+            return shapes if isinstance(shapes, list) else [shapes]
+        return output_shapes(definition, layer.inputs, layer.attributes)
+    with suppress(Unknown):
+        return _shapes_without_values(definition, layer)
+    return None
+
+
+def _shapes_without_values(definition: Operator, layer: Layer) -> Sequence[Shape | None]:
     """What can be told of the shapes when only a run will give the values that decide them."""
     inputs, guesses = list(layer.inputs), set()
     for slot in definition.shaped_by:
@@ -84,11 +104,10 @@ def _outline(definition: Operator, layer: Layer) -> Sequence[Shape | None]:
         # Symbols are taken to be lengths, which these values need not be.
         return dim if guesses.isdisjoint(dims.symbols(dim)) else dims.unknown()
 
-    with suppress(Unknown):
-        if guesses:
-            shapes = output_shapes(definition, inputs, layer.attributes)
-            return [shape and tuple(map(forget, shape)) for shape in shapes]
-    return [None] * len(layer.outputs)
+    if not guesses:
+        raise Unknown
+    shapes = output_shapes(definition, inputs, layer.attributes)
+    return [shape and tuple(map(forget, shape)) for shape in shapes]
 
 
 def output_shapes(
@@ -136,15 +155,21 @@ def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
         raise error_type(f"{layer}: {error}") from error
 
 
+def unsupported_attributes(definition: Operator, attributes: Mapping[str, Any]) -> list[str]:
+    unsupported = [name for name in attributes if name not in definition.defaults]
+    for name, allowed in definition.choices.items():
+        value = attributes.get(name, inspect.Parameter.empty)
+        if value is not inspect.Parameter.empty and not _is_among(value, allowed):
+            unsupported.append(f"{name}={value!r}")
+    return unsupported
+
+
+def _is_among(value: Any, choices: tuple[Any, ...]) -> bool:
+    return not isinstance(value, np.ndarray) and value in choices
+
+
 def check_arguments(layer: Layer, definition: Operator) -> None:
-    unsupported = [name for name in layer.attributes if name not in definition.defaults]
-    unsupported += [
-        f"{name}={layer.attributes[name]!r}"
-        for name, allowed in definition.choices.items()
-        if not any(np.array_equal(layer.attributes[name], choice) for choice in allowed)
-        and layer.attributes[name] is not inspect.Parameter.empty
-    ]
-    if unsupported:
+    if unsupported := unsupported_attributes(definition, layer.attributes):
         raise UnsupportedError(f"attribute {', '.join(unsupported)} of {layer.op}")
     for name, value in layer.attributes.items():
         if value is inspect.Parameter.empty:

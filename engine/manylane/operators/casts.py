@@ -14,6 +14,9 @@ from manylane.operators.definition import operator, same_shape
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 
+_EXTENSION = 2
+"""`dtype.isbuiltin` of the types that come from ml_dtypes."""
+
 
 @operator("Cast", shape=same_shape, dtype=lambda x, *, to, **_: to)
 def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up") -> Array:
@@ -23,7 +26,7 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up"
     if x.dtype.kind == "O":
         x = _parse(x, to)
     elif (
-        x.dtype.isbuiltin != 1
+        x.dtype.isbuiltin == _EXTENSION
     ):  # ml_dtypes converts to and from NumPy's types, not between its own
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if to.kind == "O":
@@ -33,7 +36,7 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up"
     if to.itemsize == 1 and is_float(to) and saturate:
         largest = float(ml_dtypes.finfo(to).max)
         x = np.clip(widen(x), -largest, largest)
-    elif to.isbuiltin != 1 and not is_float(to):
+    elif to.isbuiltin == _EXTENSION and not is_float(to):
         x = x.astype(np.int64)
     return np.asarray(x).astype(to)
 
@@ -56,7 +59,7 @@ def bit_cast(x: Array, *, to: DType) -> Array:
 
 def bit_width(dtype: DType) -> int:
     """The bits that an element takes in a file. In memory it takes at least a byte."""
-    if dtype.isbuiltin == 1:
+    if dtype.isbuiltin != _EXTENSION:
         return 8 * dtype.itemsize
     return (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
 

@@ -58,6 +58,7 @@ class Operator:
     name: ONNX's name, prefixed with the domain outside the default one: "ai.onnx.ml.Scaler".
     compute: the meaning. It gives one value, or a tuple for several, and never writes its inputs.
     shape: None where the output's shape depends on the data.
+    outline: for an operator without `shape`, a rule for the little that is known before a run.
     dtype, kind: one answer for all outputs, or a list with one for each. Neither may be unknown.
     shaped_by: the slots of the inputs whose values, and not only shapes, the shape rule reads.
     pure: False for operators that may neither be folded nor merged, such as random ones.
@@ -70,6 +71,7 @@ class Operator:
     kind: KindRule | Kind = "tensor"
     shaped_by: tuple[int, ...] = ()
     pure: bool = True
+    outline: ShapeRule | None = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

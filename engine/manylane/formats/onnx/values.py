@@ -1,0 +1,201 @@
+"""ONNX's types, tensors and attributes, as NumPy and plain Python."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto
+
+from manylane.errors import ModelError, UnsupportedError
+from manylane.formats.mistakes import mistake
+from manylane.graph import Array, DType, Kind, Tensor, dims
+from manylane.operators.application import check_size
+from manylane.operators.casts import bit_width
+
+TYPE_ATTRIBUTES = frozenset(
+    {
+        "dtype",
+        "output_datatype",
+        "output_dtype",
+        "output_type",
+        "precision",
+        "softmax_precision",
+        "stash_type",
+        "to",
+    }
+)
+"""The attributes whose integer is the code of an element type, where 0 stands for "not given"."""
+
+_LIST_TYPES = {
+    "float_data": np.float32,
+    "double_data": np.float64,
+    "int32_data": np.int32,
+    "int64_data": np.int64,
+    "uint64_data": np.uint64,
+}
+
+
+def element_type(code: int) -> DType:
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise ModelError(f"{code} is not an ONNX element type") from None
+
+
+def declared_tensor(name: str, declared: TypeProto) -> Tensor:
+    """A tensor of the declared type, in which every open dimension is a symbol of its own."""
+    kind, code = _kind_and_element(declared)
+    tensor = Tensor(name, element_type(code), kind=kind)
+    if kind == "tensor" and declared.tensor_type.HasField("shape"):
+        tensor.shape = tuple(
+            dim.dim_value
+            if dim.dim_value > 0
+            else dims.symbol(name, axis, str(dim.dim_param) or None)
+            for axis, dim in enumerate(declared.tensor_type.shape.dim)
+        )
+        check_size(tensor.shape, tensor.dtype.itemsize)
+    return tensor
+
+
+def _kind_and_element(declared: TypeProto) -> tuple[Kind, int]:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            return "tensor", declared.tensor_type.elem_type
+        case "sequence_type":
+            return "sequence", _kind_and_element(declared.sequence_type.elem_type)[1]
+        case "map_type":
+            return "map", _kind_and_element(declared.map_type.value_type)[1]
+        case "optional_type":
+            kind, code = _kind_and_element(declared.optional_type.elem_type)
+            return "optional sequence" if kind == "sequence" else "optional", code
+        case None:
+            raise ModelError("its type is missing")
+        case other:
+            raise UnsupportedError(f"inputs of {other}")
+
+
+class Decoder:
+    """Decodes the tensors of one model. Large ones are read-only views of its files' bytes."""
+
+    def __init__(self, data: bytes, read_external: Callable[[str], bytes] | None) -> None:
+        self._data = memoryview(data)
+        self._read_external = read_external
+        self._files: dict[str, memoryview] = {}
+
+    def attribute(self, attribute: AttributeProto) -> Any:
+        """Graphs and types stay as they are, since only their operator knows what they mean."""
+        match attribute.type:
+            case AttributeProto.INT if attribute.name in TYPE_ATTRIBUTES:
+                return element_type(attribute.i) if attribute.i else None
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
+            case AttributeProto.STRING:
+                return attribute.s.decode()
+            case AttributeProto.STRINGS:
+                return tuple(text.decode() for text in attribute.strings)
+            case AttributeProto.TENSOR:
+                return self.tensor(attribute.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return self.sparse_tensor(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return attribute.g
+            case AttributeProto.TYPE_PROTO:
+                return attribute.tp
+        raise ModelError(f"attribute {attribute.name!r} has a type that no operator takes")
+
+    def tensor(self, proto: TensorProto) -> Array:
+        dtype, shape = element_type(proto.data_type), tuple(proto.dims)
+        check_size(shape, dtype.itemsize)
+        count = math.prod(shape)
+        if dtype.kind == "O":
+            values = np.array([text.decode() for text in proto.string_data], object)
+        elif proto.data_location == TensorProto.EXTERNAL:
+            values = _from_bytes(self._external(proto, _byte_count(dtype, count)), dtype, count)
+        elif proto.HasField("raw_data"):
+            values = _from_bytes(proto.raw_data, dtype, count)
+        elif proto.HasField("segment"):  # left by `wire.skeleton`
+            values = _from_bytes(self._data[proto.segment.begin : proto.segment.end], dtype, count)
+        else:
+            values = _from_list(proto, dtype, count)
+        if values.size != count:
+            raise ModelError(f"shape {list(shape)} needs {count} values, and has {values.size}")
+        return values.reshape(shape)
+
+    def sparse_tensor(self, proto: SparseTensorProto) -> Array:
+        values, indices = self.tensor(proto.values), self.tensor(proto.indices)
+        shape = tuple(proto.dims)
+        check_size(shape, values.itemsize)
+        dense = (
+            np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+        )
+        if len(indices) != values.size or (indices < 0).any():
+            raise ModelError("a sparse tensor's indices do not match its values")
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, shape)] = (
+            values
+        )
+        return dense
+
+    def _external(self, proto: TensorProto, needed: int) -> memoryview:
+        entries = {str(entry.key): str(entry.value) for entry in proto.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
+        if self._read_external is None:
+            raise ModelError(
+                f"its data is in the external file {location!r}: load the model by path"
+            )
+        if location not in self._files:
+            try:
+                self._files[location] = memoryview(self._read_external(location))
+            except ModelError as error:
+                raise ModelError(f"its external data is not available: {error}") from error
+        file = self._files[location]
+        end = offset + (int(entries.get("length") or 0) or needed)
+        if not 0 <= offset <= end <= len(file):
+            cause = (
+                mistake(bytes(file[:512])) or f"is cut short: it has {len(file):,} of {end:,} bytes"
+            )
+            raise ModelError(f"the external data file {location!r} {cause}")
+        return file[offset:end]
+
+
+def _byte_count(dtype: DType, count: int) -> int:
+    return -(-count * bit_width(dtype) // 8)
+
+
+def _from_bytes(raw: bytes | memoryview, dtype: DType, count: int) -> Array:
+    needed, bits = _byte_count(dtype, count), bit_width(dtype)
+    if len(raw) != needed:
+        raise ModelError(f"{count} values of {dtype} take {needed} bytes, and it has {len(raw)}")
+    if dtype.kind == "b":
+        return np.frombuffer(raw, np.uint8) != 0
+    if bits >= 8:
+        return np.frombuffer(raw, dtype)
+    # Narrow elements form a stream of bits, lowest first. In memory each has a byte of its own.
+    stream = np.append(np.frombuffer(raw, np.uint8), np.uint8(0))
+    codes, period = np.empty(count, np.uint8), math.lcm(bits, 8)
+    for slot in range(period // bits):
+        byte, shift = divmod(slot * bits, 8)
+        column = codes[slot :: period // bits]
+        low, high = (stream[at :: period // 8][: len(column)] for at in (byte, byte + 1))
+        column[:] = (low >> shift | high << (8 - shift)) & (1 << bits) - 1
+    return codes.view(dtype)
+
+
+def _from_list(proto: TensorProto, dtype: DType, count: int) -> Array:
+    field = onnx.helper.tensor_dtype_to_field(proto.data_type)
+    listed: Array = np.array(getattr(proto, field), _LIST_TYPES[field])
+    if dtype.kind == "b":
+        return listed != 0
+    if bit_width(dtype) in (2, 4):
+        return _from_bytes(listed.astype(np.uint8).tobytes(), dtype, count)
+    # An integer in the list holds the bits of one narrower element, be that a float.
+    return (listed if listed.dtype.kind == "f" else listed.astype(f"u{dtype.itemsize}")).view(dtype)

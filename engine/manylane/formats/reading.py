@@ -1,0 +1,38 @@
+"""Telling a model's format from its content, and handing it to the importer."""
+
+from __future__ import annotations
+
+from manylane.errors import ModelError, UsageError
+from manylane.formats.copying import copy_graph
+from manylane.formats.mistakes import mistake
+from manylane.formats.sources import Fetched, Source, fetch
+from manylane.graph import Graph
+from manylane.profiling.profiler import Profiler
+
+
+def read_model(source: Source, *, signature: str | None = None) -> Graph:
+    """A new graph, with a new profiler. Later changes to `source` do not reach it."""
+    profiler = Profiler()
+    with profiler.phase("parse"):
+        graph = _read(fetch(source), signature)
+    for each in graph.walk():
+        each.profiler = profiler
+    return graph
+
+
+def _read(model: Fetched, signature: str | None) -> Graph:
+    content = model.content
+    if model.is_tflite and isinstance(content, bytes):
+        from manylane.formats.tflite import read_tflite
+
+        return read_tflite(content, signature)
+    if signature is not None:
+        raise UsageError(f"signature={signature!r} was given, and only TFLite models have them")
+    if isinstance(content, Graph):
+        return copy_graph(content)
+    # An ONNX file has no identifier, but nearly always begins with the tag of its ir_version.
+    if (not content.startswith(b"\x08") or content[8:9] == b"{") and (cause := mistake(content)):
+        raise ModelError(f"{model.origin} {cause}")
+    from manylane.formats.onnx.model import read_onnx
+
+    return read_onnx(content, model.origin, model.read_external)
