@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.graph.dims import ceil_div, differ
+from manylane.graph.dims import ceil_div
 from manylane.operators.arguments import normalize_axis, same_type, widen
 from manylane.operators.convolution import conv, conv_shape
 from manylane.operators.definition import operator
@@ -186,8 +186,8 @@ def conv_integer_shape(
     **attributes: Any,
 ) -> Shape:
     shape = conv_shape(x, weights, **attributes)
-    if x_zero is not None and differ(x_zero.size, 1):
-        raise ModelError("the input's zero point must be one number")
+    if x_zero is not None and x_zero.size != 1:  # one for each image, in dynamic-range TFLite
+        expect_shape(x_zero, "the input's zero point", x.dims[0], *[1] * (x.rank - 1))
     expect_stretches(weights_zero, "the weight's zero point", weights.dims[:1])
     return shape
 
@@ -205,8 +205,9 @@ def conv_integer(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
+    channels_last: bool = False,
 ) -> Array:
-    image = _centred(x, None if x_zero is None else x_zero.reshape(()))
+    image = _centred(x, None if x_zero is None else along(x_zero, 0, x.ndim))
     filters = _centred(weights, None if weights_zero is None else along(weights_zero, 0, x.ndim))
     sums = conv(
         image,
@@ -216,5 +217,6 @@ def conv_integer(
         group=group,
         pads=pads,
         strides=strides,
+        channels_last=channels_last,
     )
     return _wrap(sums)

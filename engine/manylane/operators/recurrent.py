@@ -236,7 +236,9 @@ def lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
     layout: Literal[0, 1] = 0,
+    cell_clip: float | None = None,
 ) -> States:
+    """`cell_clip`, which is TFLite's and not ONNX's, bounds the cell state after each step."""
     arguments = dict(locals())
     functions, recurrence = _activations(4, **arguments), widen(r)
 
@@ -251,7 +253,7 @@ def lstm(
 
         admit = opening(admit, 0, cell)
         keep = 1 - admit if input_forget else opening(keep, 2, cell)
-        cell = keep * cell + admit * squash(_limit(candidate, clip))
+        cell = _limit(keep * cell + admit * squash(_limit(candidate, clip)), cell_clip)
         return opening(emit, 1, cell) * finish(cell), cell
 
     return _unroll(step, [initial_h, initial_c], input_bias=np.add(*_biases(bias, w)), **arguments)

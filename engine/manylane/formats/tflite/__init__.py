@@ -1,0 +1,26 @@
+"""TFLite files. Importing a family's module adds its operators to `emitter.TRANSLATIONS`."""
+
+from manylane.formats.tflite import (  # noqa: F401
+    arithmetic,
+    control,
+    custom,
+    indexing,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    spatial,
+)
+from manylane.formats.tflite.model import Model
+from manylane.formats.tflite.translator import Translator
+from manylane.graph import Graph
+
+__all__ = ["read_tflite"]
+
+
+def read_tflite(data: bytes | memoryview, signature: str | None = None) -> Graph:
+    """The graph of a signature, by default the first subgraph. Its weights are views of `data`."""
+    model = Model(data)
+    graph = Translator(model).translate(signature)
+    graph.metadata = model.metadata()
+    return graph

@@ -1,0 +1,246 @@
+"""What a translation is, and the `Emitter` through which it writes layers.
+
+A translation takes an `Emitter` and the operator's inputs, has the operator's options as keywords
+(named in `schema.OPTIONS`), and gives a tensor or a list of them. It is written for real numbers:
+`emit(...)` dequantizes what it is given, and results are quantized as the file declares them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manylane.errors import ModelError, UnsupportedError
+from manylane.formats.tflite.model import Operation
+from manylane.formats.tflite.tensors import Declared
+from manylane.graph import Array, Graph, Layer, Quantization, Tensor, Unknown
+from manylane.operators import OPERATORS, compute, make_layer
+
+Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
+"""A list is a vector of int64. A number takes the element type of the last tensor beside it."""
+
+Translation: TypeAlias = Callable[..., Tensor | list[Tensor]]
+Decorated = TypeVar("Decorated", bound=Translation)
+
+TRANSLATIONS: dict[str, Translation] = {}
+END = int(np.iinfo(np.int64).max)
+
+_MAX_FOLDED_ELEMENTS = 256
+"""Enough for axes, shapes and paddings, which shape rules need at once. The rest can wait."""
+
+_RANGES = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
+
+
+def translates(*kinds: str) -> Callable[[Decorated], Decorated]:
+    def register(translation: Decorated) -> Decorated:
+        TRANSLATIONS.update(dict.fromkeys(kinds, translation))
+        return translation
+
+    return register
+
+
+@dataclass(slots=True)
+class Scope:
+    """The graph that is being written. Resource variables exist in the outermost one only."""
+
+    layers: list[Layer]
+    variables: dict[str, Tensor] | None
+    declared: dict[Tensor, Declared]
+    inline: Callable[[Scope, int, Sequence[Tensor]], list[Tensor]]
+
+
+@dataclass(slots=True)
+class Emitter:
+    """Writes the layers of one operator. `updates` holds its variable inputs' new values."""
+
+    scope: Scope
+    name: str
+    operation: Operation
+    outputs: list[Declared]
+    updates: dict[int, Tensor] = field(default_factory=dict)
+
+    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> Tensor:
+        """An operator on real numbers."""
+        real = [self.real(each) if isinstance(each, Tensor) else each for each in operands]
+        return self.raw(op, *real, **attributes)
+
+    def raw(self, op: str, *operands: Operand, **attributes: Any) -> Tensor:
+        """An operator on the stored numbers, whatever they stand for."""
+        return self.several(op, 1, *operands, **attributes)[0]
+
+    def move(self, op: str, x: Tensor, *operands: Operand, **attributes: Any) -> Tensor:
+        """An operator that only moves the elements of `x`, so that they can stay integers."""
+        x = self.real(x) if x.quantization and x.quantization.axis is not None else x
+        result = self.raw(op, x, *operands, **attributes)
+        result.quantization = x.quantization
+        return result
+
+    def several(self, op: str, count: int, *operands: Operand, **attributes: Any) -> list[Tensor]:
+        """`raw`, for an operator with `count` outputs."""
+        inputs = _tensors(operands)
+        if any(tensor and tensor.dtype == np.void for tensor in inputs):
+            raise UnsupportedError("a resource variable as an operand")
+        name = f"{self.name}/{op}_{len(self.scope.layers)}"
+        layer = make_layer(op, inputs, attributes, outputs=count, name=name)
+        layer.sources = (self.name,)
+        if _foldable(layer):
+            values = [tensor and tensor.value for tensor in layer.inputs]
+            results = compute(OPERATORS[op], values, layer.attributes)
+            return [Tensor.constant(value, name) for value in results[:count]]
+        self.scope.layers.append(layer)
+        return layer.outputs
+
+    def nested(self) -> Emitter:
+        """An emitter for a subgraph, which `finish` then gives."""
+        scope = dataclasses.replace(self.scope, layers=[], variables=None)
+        return dataclasses.replace(self, scope=scope)
+
+    def finish(self, inputs: list[Tensor], results: Sequence[Tensor]) -> Graph:
+        return Graph(inputs, own_outputs(self.scope.layers, results), self.scope.layers, self.name)
+
+    def inline(self, subgraph: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Writes the layers of one of the file's subgraphs here, and gives its outputs."""
+        return self.scope.inline(self.scope, subgraph, inputs)
+
+    def real(self, x: Tensor) -> Tensor:
+        """A dequantization for this consumer alone, so that a backend can fuse it."""
+        if x.quantization is None:
+            return x
+        return self._convert("DequantizeLinear", x, x.quantization, x.dtype)
+
+    def quantize(self, x: Tensor, like: Declared | Tensor) -> Tensor:
+        """`x` in the element type and quantization of `like`."""
+        if like.quantization in (None, x.quantization) and x.dtype == like.dtype:
+            return x
+        if like.quantization is None:
+            return self.real(x)
+        result = self._convert("QuantizeLinear", self.real(x), like.quantization, like.dtype)
+        result.quantization = like.quantization
+        return result
+
+    def activate(self, x: Tensor, activation: int) -> Tensor:
+        if activation in _RANGES:
+            return self("Clip", x, *_RANGES[activation])
+        if activation not in (0, 1, 4):
+            raise UnsupportedError(f"fused activation number {activation}")
+        return self("Relu" if activation == 1 else "Tanh", x) if activation else x
+
+    def cast(self, x: Tensor, dtype: DTypeLike = np.int64) -> Tensor:
+        return x if x.dtype == dtype else self.raw("Cast", x, to=np.dtype(dtype))
+
+    def transpose(self, x: Tensor, *order: int) -> Tensor:
+        """A constant is transposed as a view, and keeps its quantization."""
+        if x.value is None:
+            return self.move("Transpose", x, perm=order)
+        result = Tensor.constant(x.value.transpose(order), x.name)
+        result.quantization = x.quantization
+        if x.quantization and x.quantization.axis is not None:
+            axis = order.index(x.quantization.axis)
+            result.quantization = dataclasses.replace(x.quantization, axis=axis)
+        return result
+
+    def reshape(self, x: Tensor, *parts: Tensor | int) -> Tensor:
+        return self.move("Reshape", x, self.vector(*parts), allowzero=1)
+
+    def vector(self, *parts: Tensor | int) -> Tensor:
+        """Numbers and vectors of integers, joined into one vector of int64."""
+        if not any(isinstance(part, Tensor) for part in parts):
+            return Tensor.constant(np.array(parts, np.int64))
+        pieces = [self.cast(part) if isinstance(part, Tensor) else [part] for part in parts]
+        if len(pieces) == 1 and isinstance(pieces[0], Tensor):
+            return pieces[0]
+        return self.raw("Concat", *pieces, axis=0)
+
+    def dims(self, x: Tensor, start: int = 0, stop: int = END) -> Tensor:
+        """Some of a tensor's dimensions, as a vector."""
+        if x.shape is not None and all(isinstance(dim, int) for dim in x.shape[start:stop]):
+            return Tensor.constant(np.array(x.shape[start:stop], np.int64))
+        return self.raw("Shape", x, start=start, **({} if stop == END else {"end": stop}))
+
+    def dim(self, x: Tensor, axis: int) -> Tensor:
+        return self.dims(x, axis, axis + 1 or END)
+
+    def extents(self, x: Tensor) -> tuple[int | None, ...]:
+        """The dimensions that are fixed: as inferred or, failing that, as the file declares."""
+        declared = self.scope.declared[x].shape if x in self.scope.declared else None
+        if x.shape is None:
+            if declared is None:
+                raise Unknown
+            return declared
+        hints = declared if declared and len(declared) == x.rank else [None] * x.rank
+        return tuple(d if isinstance(d, int) else h for d, h in zip(x.shape, hints, strict=True))
+
+    def extent(self, x: Tensor, axis: int) -> int:
+        if (size := self.extents(x)[axis]) is None:
+            raise Unknown
+        return size
+
+    def rank(self, x: Tensor) -> int:
+        return len(self.extents(x))
+
+    def _convert(self, op: str, x: Tensor, quantization: Quantization, dtype: DTypeLike) -> Tensor:
+        scale = np.array(quantization.scale, np.float32)
+        per_axis = {} if quantization.axis is None else {"axis": quantization.axis}
+        return self.raw(op, x, scale, np.array(quantization.zero_point, dtype), **per_axis)
+
+
+def numbers(x: Tensor, noun: str) -> list[int]:
+    """The elements of an operand that only a constant can be."""
+    if x.dtype.kind not in "iu":
+        raise ModelError(f"its {noun} is of type {x.dtype}")
+    if x.value is None:
+        raise UnsupportedError(f"a computed {noun}")
+    return x.value.ravel().tolist()
+
+
+def zero_of(x: Tensor) -> Array:
+    """What stands for 0 among the elements that `Emitter.move` moves."""
+    if x.quantization and x.quantization.axis is not None:
+        return np.zeros((), np.float32)
+    return np.array(x.quantization.zero_point if x.quantization else 0, x.dtype)
+
+
+def own_outputs(layers: list[Layer], results: Sequence[Tensor]) -> list[Tensor]:
+    """Gives each of a graph's results a tensor that a layer writes for it alone."""
+    unclaimed = {tensor for layer in layers for tensor in layer.outputs}
+    outputs = []
+    for result in results:
+        if result in unclaimed:
+            unclaimed.remove(result)
+            outputs.append(result)
+        else:
+            layers.append(copy := make_layer("Identity", [result], name=result.name))
+            copy.output.quantization = result.quantization
+            outputs.append(copy.output)
+    return outputs
+
+
+def _tensors(operands: Sequence[Operand]) -> list[Tensor | None]:
+    dtypes = [each.dtype for each in operands if isinstance(each, Tensor)]
+
+    def convert(operand: Operand) -> Tensor | None:
+        if operand is None or isinstance(operand, Tensor):
+            return operand
+        if isinstance(operand, np.ndarray):
+            return Tensor.constant(operand)
+        dtype = np.dtype(np.int64) if isinstance(operand, Sequence) else dtypes[-1]
+        return Tensor.constant(np.array(operand, dtype))
+
+    return [convert(operand) for operand in operands]
+
+
+def _foldable(layer: Layer) -> bool:
+    """Quantized weights are never folded, and a subgraph may run for ever."""
+    if layer.op in ("DequantizeLinear", "If", "Loop", "Scan"):
+        return False
+    return all(tensor.value is not None for tensor in layer.operands) and all(
+        tensor.shape is not None
+        and isinstance(size := tensor.size, int)
+        and size <= _MAX_FOLDED_ELEMENTS
+        for tensor in (*layer.operands, *layer.outputs)
+    )

@@ -1,0 +1,119 @@
+"""Matrix products, and what they share with convolutions: biases and dynamic-range weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from manylane.errors import ModelError, UnsupportedError
+from manylane.formats.tflite.emitter import Emitter, translates
+from manylane.graph import Array, Tensor
+
+
+@translates("FULLY_CONNECTED")
+def fully_connected(
+    emit: Emitter,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: int = 0,
+    weights_format: int = 0,
+    keep_dims: bool = False,
+    asymmetric: bool = False,
+) -> Tensor:
+    if weights_format:
+        raise UnsupportedError("shuffled weights")
+    if not keep_dims and emit.extents(x)[1:] != emit.extents(weights)[1:]:
+        x = emit.reshape(x, -1, emit.dim(weights, 1))
+    return emit.activate(dense(emit, x, weights, bias, asymmetric), activation)
+
+
+@translates("BATCH_MATMUL")
+def batch_matmul(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    asymmetric: bool = False,
+) -> Tensor:
+    def flip(x: Tensor) -> Tensor:
+        *outer, rows, columns = range(emit.rank(x))
+        return emit.transpose(x, *outer, columns, rows)
+
+    return _matmul(emit, flip(a) if adjoint_a else a, flip(b) if adjoint_b else b, asymmetric)
+
+
+def dense(
+    emit: Emitter, x: Tensor, weights: Tensor, bias: Tensor | None, asymmetric: bool
+) -> Tensor:
+    """The product with weights of shape [outputs, inputs], plus the bias."""
+    product = _matmul(emit, x, emit.transpose(weights, 1, 0), asymmetric)
+    return product if bias is None else emit("Add", product, real_bias(emit, bias, x, weights))
+
+
+def _matmul(emit: Emitter, a: Tensor, b: Tensor, asymmetric: bool) -> Tensor:
+    if not is_dynamic_range(a, b):
+        return emit("MatMul", a, b)
+    return integer_product(emit, "MatMulInteger", a, b, asymmetric=asymmetric, axis=-1)
+
+
+def real_bias(emit: Emitter, bias: Tensor | None, x: Tensor, weights: Tensor) -> Tensor | None:
+    """An integer bias is added to the sum of integer products, and so has that sum's scale."""
+    if bias is None or bias.dtype.kind == "f":
+        return bias
+    if x.quantization is None or x.quantization.axis is not None:
+        raise ModelError("its bias is of integers, and its input does not have one scale")
+    return scale_bias(emit, bias, np.float32(x.quantization.scale) * weight_scales(weights))
+
+
+def scale_bias(emit: Emitter, bias: Tensor, scale: Array) -> Tensor:
+    scale = np.asarray(scale, np.float32)
+    if bias.dtype != np.int32:
+        return emit.raw("Mul", emit.cast(bias, np.float32), scale)
+    return emit.raw("DequantizeLinear", bias, scale, np.zeros(scale.shape, np.int32), axis=0)
+
+
+def weight_scales(weights: Tensor) -> Array:
+    if weights.quantization is None:
+        raise ModelError(f"its weights are of type {weights.dtype}, and have no scale")
+    return np.array(weights.quantization.scale, np.float32)
+
+
+def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
+    return x.dtype.kind == "f" and weights.quantization is not None
+
+
+def integer_product(
+    emit: Emitter,
+    op: str,
+    x: Tensor,
+    weights: Tensor,
+    *,
+    asymmetric: bool,
+    axis: int,
+    **attributes: Any,
+) -> Tensor:
+    """Real inputs by quantized weights: the inputs are quantized as they come, row by row."""
+    channel_axis = 0 if op == "ConvInteger" else emit.rank(weights) - 1
+    if weights.quantization and weights.quantization.axis not in (None, channel_axis):
+        raise UnsupportedError("weights with scales along an axis that is summed")
+    rows, scales, zeros = quantize_rows(emit, x, asymmetric, axis)
+    sums = emit.raw(op, rows, signed(weights), zeros if asymmetric else None, **attributes)
+    scales = emit.raw("Mul", scales, weight_scales(weights))
+    return emit.raw("Mul", emit.cast(sums, np.float32), scales)
+
+
+def quantize_rows(emit: Emitter, x: Tensor, asymmetric: bool, axis: int) -> list[Tensor]:
+    return emit.several("tflite.QuantizeRows", 3, x, asymmetric=asymmetric, axis=axis)
+
+
+def signed(weights: Tensor) -> Tensor:
+    """Early converters labelled dynamic-range weights uint8, though they are int8."""
+    if weights.dtype != np.uint8 or weights.value is None:
+        return weights
+    return dataclasses.replace(weights, dtype=np.dtype(np.int8), value=weights.value.view(np.int8))

@@ -1,0 +1,282 @@
+"""Recurrent layers: ONNX's LSTM and RNN where they fit, and otherwise a Scan over one step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from manylane.errors import ModelError, UnsupportedError
+from manylane.formats.tflite.control import parameter
+from manylane.formats.tflite.emitter import Emitter, translates
+from manylane.formats.tflite.products import dense
+from manylane.graph import Array, Tensor
+
+Slots: TypeAlias = Sequence[Tensor | None]
+States: TypeAlias = list[Tensor]
+
+_ONNX_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+_INPUT, _FORGET, _CELL, _OUTPUT = range(4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """A recurrent cell. Its first state is its output."""
+
+    weights: Slots
+    activation: int = 0
+    asymmetric: bool = False
+
+    def step(self, emit: Emitter, x: Tensor, states: States) -> States:
+        raise NotImplementedError
+
+    def onnx(self) -> tuple[str, Array, Array, Array, dict[str, Any]] | None:
+        """The ONNX operator that does the same, with its W, R, B and attributes."""
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """The number of outputs."""
+        raise NotImplementedError
+
+    @property
+    def is_plain(self) -> bool:
+        present = [tensor for tensor in self.weights if tensor is not None]
+        floats = all(tensor.value is not None and tensor.dtype.kind == "f" for tensor in present)
+        return floats and self.activation in _ONNX_ACTIVATIONS
+
+    def weight(self, slot: int) -> Tensor:
+        if (tensor := self.optional(slot)) is None:
+            raise ModelError("one of its weights is missing")
+        return tensor
+
+    def optional(self, slot: int) -> Tensor | None:
+        return self.weights[slot] if slot < len(self.weights) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rnn(Cell):
+    """Weights: the input's, the state's, and the bias."""
+
+    @property
+    def width(self) -> int:
+        return self.weight(1).array.shape[1]
+
+    def step(self, emit: Emitter, x: Tensor, states: States) -> States:
+        driven = dense(emit, x, self.weight(0), self.weight(2), self.asymmetric)
+        recalled = dense(emit, states[0], self.weight(1), None, self.asymmetric)
+        return [emit.activate(emit("Add", driven, recalled), self.activation)]
+
+    def onnx(self) -> tuple[str, Array, Array, Array, dict[str, Any]] | None:
+        w, r, bias = (self.weight(slot).array for slot in range(3))
+        return "RNN", w, r, bias, {"activations": (_ONNX_ACTIVATIONS[self.activation],)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lstm(Cell):
+    """Weights, four to a kind in the order of the gates: the input's from 0, the state's from 4,
+    three peepholes from 8, biases from 11, the projection and its bias at 15, and the scales of
+    layer normalization from 17. Without an input gate, it admits as much as it forgets.
+    """
+
+    cell_clip: float = 0.0
+    projection_clip: float = 0.0
+
+    @property
+    def width(self) -> int:
+        return self.weight(4 + _FORGET).array.shape[1]
+
+    def step(self, emit: Emitter, x: Tensor, states: States) -> States:
+        output, cell = states
+        total = functools.partial(self._total, emit, x, output)
+        keep = emit("Sigmoid", total(_FORGET, cell))
+        coupled = self.optional(_INPUT) is None
+        admit = emit("Sub", 1, keep) if coupled else emit("Sigmoid", total(_INPUT, cell))
+        candidate = emit.activate(total(_CELL, cell), self.activation)
+        cell = emit("Add", emit("Mul", keep, cell), emit("Mul", admit, candidate))
+        cell = emit.quantize(_clip(emit, cell, self.cell_clip), states[1])
+        shown = emit.activate(cell, self.activation)
+        output = emit("Mul", emit("Sigmoid", total(_OUTPUT, cell)), shown)
+        if projection := self.optional(15):
+            output = dense(emit, output, projection, self.optional(16), self.asymmetric)
+            output = _clip(emit, output, self.projection_clip)
+        return [emit.quantize(output, states[0]), cell]
+
+    def _total(self, emit: Emitter, x: Tensor, output: Tensor, gate: int, cell: Tensor) -> Tensor:
+        bias, gain = self.weight(11 + gate), self.optional(17 + gate)
+        driven = dense(emit, x, self.weight(gate), None if gain else bias, self.asymmetric)
+        total = emit(
+            "Add", driven, dense(emit, output, self.weight(4 + gate), None, self.asymmetric)
+        )
+        if gate != _CELL and (peephole := self.optional(8 + min(gate, 2))):
+            total = emit("Add", total, emit("Mul", cell, peephole))
+        return emit("LayerNormalization", total, gain, bias, epsilon=1e-8) if gain else total
+
+    def onnx(self) -> tuple[str, Array, Array, Array, dict[str, Any]] | None:
+        if self.optional(_INPUT) is None or any([*self.weights[8:11], *self.weights[15:]]):
+            return None
+        gates = _INPUT, _OUTPUT, _FORGET, _CELL
+        w, r, bias = (
+            np.concatenate([self.weight(first + gate).array for gate in gates])
+            for first in (0, 4, 11)
+        )
+        squash = _ONNX_ACTIVATIONS[self.activation]
+        clip = self.cell_clip if self.cell_clip > 0 else None
+        return "LSTM", w, r, bias, {"activations": ("Sigmoid", squash, squash), "cell_clip": clip}
+
+
+def _clip(emit: Emitter, x: Tensor, bound: float) -> Tensor:
+    return emit("Clip", x, -bound, bound) if bound > 0 else x
+
+
+@translates("RNN")
+def rnn(emit: Emitter, x: Tensor, *inputs: Tensor | None, **options: Any) -> Tensor:
+    step = functools.partial(Rnn(weights=inputs[:3], **options).step, emit, x)
+    return _advance(emit, inputs, [3], step)[0]
+
+
+@translates("LSTM")
+def lstm(
+    emit: Emitter, x: Tensor, *inputs: Tensor | None, kernel_type: int = 0, **options: Any
+) -> Tensor:
+    if kernel_type:
+        raise UnsupportedError("the basic kernel")
+    step = functools.partial(_lstm_cell(x, inputs, options).step, emit, x)
+    return _advance(emit, inputs, [17, 18], step)[0]
+
+
+@translates("UNIDIRECTIONAL_SEQUENCE_RNN")
+def sequence_rnn(
+    emit: Emitter, x: Tensor, *inputs: Tensor | None, time_major: bool = False, **options: Any
+) -> Tensor:
+    return _sequence(emit, Rnn(weights=inputs[:3], **options), x, inputs, [3], time_major)
+
+
+@translates("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def sequence_lstm(
+    emit: Emitter,
+    x: Tensor,
+    *inputs: Tensor | None,
+    time_major: bool = False,
+    diagonal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if diagonal:
+        raise UnsupportedError("diagonal recurrent weights")
+    return _sequence(emit, _lstm_cell(x, inputs, options), x, inputs, [17, 18], time_major)
+
+
+def _lstm_cell(x: Tensor, inputs: Slots, options: dict[str, Any]) -> Lstm:
+    cell = Lstm(weights=(*inputs[:17], *inputs[19:]), **options)
+    if x.quantization and any(cell.weights[15:]):
+        raise UnsupportedError("integers with a projection or layer normalization")
+    return cell
+
+
+@translates("BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM")
+def bidirectional(
+    emit: Emitter, x: Tensor, *inputs: Tensor | None, merge: bool = False, **options: Any
+) -> list[Tensor]:
+    """An auxiliary input without weights of its own is the backward cell's input."""
+    is_lstm = emit.operation.kind.endswith("LSTM")
+    time_major = options.pop("time_major", is_lstm)
+    cells: list[Cell]
+    if is_lstm:
+        cells = [Lstm(weights=inputs[first : first + 17], **options) for first in (0, 17)]
+        slots, (auxiliary, *weights) = [[34, 35], [36, 37]], inputs[38:]
+    else:
+        cells = [Rnn(weights=inputs[first : first + 3], **options) for first in (0, 4)]
+        slots, (auxiliary, *weights) = [[3], [7]], inputs[8:]
+    if any(weights):
+        raise UnsupportedError("auxiliary weights")
+    forward = _sequence(emit, cells[0], x, inputs, slots[0], time_major)
+    backward = _sequence(emit, cells[1], auxiliary or x, inputs, slots[1], time_major, reverse=True)
+    return [emit("Concat", forward, backward, axis=-1)] if merge else [forward, backward]
+
+
+def _advance(
+    emit: Emitter, inputs: Slots, slots: list[int], run: Callable[[States], States]
+) -> States:
+    """Runs on the variables in `slots`, which count from the second input, and updates them."""
+    states = [state for slot in slots if (state := inputs[slot])]
+    results = run(states)
+    for slot, state, result in zip(slots, states, results, strict=False):
+        result.quantization = state.quantization
+        emit.updates[slot + 1] = result
+    return results
+
+
+def _sequence(
+    emit: Emitter,
+    cell: Cell,
+    x: Tensor,
+    inputs: Slots,
+    slots: list[int],
+    time_major: bool,
+    reverse: bool = False,
+) -> Tensor:
+    steps = x if time_major else emit.transpose(x, 1, 0, 2)
+
+    def run(states: States) -> States:
+        # A variable has the batch size of the conversion, so zeros are made anew for the run's.
+        batch = emit.dim(steps, 1)
+        states = [_for_batch(emit, state, batch) for state in states]
+        if cell.is_plain and (native := cell.onnx()):
+            return _native(emit, native, steps, states, reverse)
+        return _scan(emit, cell, steps, states, reverse)
+
+    outputs = _advance(emit, inputs, slots, run)[-1]
+    return outputs if time_major else emit.transpose(outputs, 1, 0, 2)
+
+
+def _for_batch(emit: Emitter, state: Tensor, batch: Tensor) -> Tensor:
+    if state.value is not None and (state.value == state.value[:1]).all():
+        state = emit.move("Slice", state, [0], [1])
+    return emit.move("Expand", state, emit.vector(batch, 1))
+
+
+def _native(
+    emit: Emitter,
+    native: tuple[str, Array, Array, Array, dict[str, Any]],
+    steps: Tensor,
+    states: States,
+    reverse: bool,
+) -> States:
+    """The last states, and then the output of every step."""
+    op, w, r, bias, attributes = native
+    biases = np.concatenate([bias, np.zeros_like(bias)])
+    initial = [emit("Unsqueeze", state, [0]) for state in states]
+    outputs, *finals = emit.several(
+        op,
+        len(states) + 1,
+        *(steps, w[None], r[None], biases[None], None, *initial),
+        direction="reverse" if reverse else "forward",
+        hidden_size=r.shape[1],
+        **attributes,
+    )
+    return [*(emit("Squeeze", final, [0]) for final in finals), emit("Squeeze", outputs, [1])]
+
+
+def _scan(emit: Emitter, cell: Cell, steps: Tensor, states: States, reverse: bool) -> States:
+    """The same as `_native`, for any cell."""
+    if any(tensor and tensor.value is None for tensor in cell.weights):
+        raise UnsupportedError("computed weights")
+    inner, carried, x = emit.nested(), [parameter(state) for state in states], parameter(steps)
+    x.shape = x.shape and x.shape[1:]
+    updated = cell.step(inner, x, carried)
+    results = emit.several(
+        "Scan",
+        len(states) + 1,
+        *states,
+        steps,
+        body=inner.finish([*carried, x], [*updated, updated[0]]),
+        num_scan_inputs=1,
+        empty_scans=(np.empty((0, 0, cell.width), states[0].dtype),),
+        scan_input_directions=(int(reverse),),
+        scan_output_directions=(int(reverse),),
+    )
+    results[-1].quantization = states[0].quantization
+    return results

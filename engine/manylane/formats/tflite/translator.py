@@ -1,0 +1,192 @@
+"""Walking a file's subgraphs, and handing each operator to its translation."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from manylane.errors import ModelError, UnsupportedError, UsageError
+from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, own_outputs
+from manylane.formats.tflite.model import Model, Operation, Signature, Subgraph, pick
+from manylane.formats.tflite.tensors import Declared, declare, initial_value
+from manylane.graph import Graph, Tensor, Unknown
+from manylane.graph.dims import symbol, unknown
+from manylane.limits import MAX_LAYERS, MAX_NESTING
+from manylane.operators import blame
+
+
+class Frame:
+    """One use of a subgraph: what each of its tensors holds so far."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, scope: Scope) -> None:
+        self.model, self.subgraph, self.scope = model, subgraph, scope
+        self.values: dict[int, Tensor] = {}
+
+    def declared(self, index: int) -> Declared:
+        return declare(pick(self.subgraph.tensors, index, "tensor"), index)
+
+    def read(self, index: int) -> Tensor:
+        if index not in self.values:
+            declared = self.declared(index)
+            value = initial_value(self.model, self.subgraph.tensors[index], declared)
+            if value is None:
+                raise ModelError(f"tensor {declared.name!r} is read before anything writes it")
+            self.values[index] = value
+        return self.values[index]
+
+    def write(self, index: int, tensor: Tensor, declared: Declared) -> None:
+        self.values[index] = tensor
+        self.scope.declared[tensor] = declared
+
+
+class Translator:
+    """Translates one entry point. It goes on past what is unsupported, so as to name it all."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._unsupported: dict[str, None] = {}
+        self._depth = self._work = 0
+
+    def translate(self, signature_name: str | None) -> Graph:
+        try:
+            graph = self._entry_point(self._signature(signature_name))
+        except UnsupportedError as error:
+            self._unsupported[str(error)] = None
+        except ModelError:
+            if not self._unsupported:  # else it may only follow from an operator that was skipped
+                raise
+        if self._unsupported:
+            listed = ", ".join(self._unsupported)
+            raise UnsupportedError(f"the TFLite model needs what is not supported: {listed}")
+        return graph
+
+    def _signature(self, name: str | None) -> Signature:
+        signatures = self._model.signatures
+        if name is None:
+            return next((s for s in signatures.values() if s.subgraph == 0), Signature(0, {}, {}))
+        if name not in signatures:
+            raise UsageError(f"the model has no signature {name!r}; it has {list(signatures)}")
+        return signatures[name]
+
+    def _entry_point(self, signature: Signature) -> Graph:
+        subgraph = pick(self._model.subgraphs, signature.subgraph, "subgraph")
+        frame = Frame(self._model, subgraph, Scope([], {}, {}, self._inline))
+        graph = Graph(layers=frame.scope.layers, name=subgraph.name)
+        inputs = _public_names(frame, subgraph.inputs, signature.inputs)
+        for name, index in inputs.items():
+            if index in frame.values:
+                raise ModelError(f"input {name!r} is listed twice")
+            declared = frame.declared(index)
+            shape = [symbol(name, i) if d is None else d for i, d in enumerate(declared.shape)]
+            tensor = Tensor(name, declared.dtype, tuple(shape), quantization=declared.quantization)
+            frame.write(index, tensor, declared)
+            graph.inputs.append(tensor)
+            if declared.name not in inputs:
+                graph.aliases[declared.name] = name
+        self._run(frame)
+        outputs = _public_names(frame, subgraph.outputs, signature.outputs)
+        graph.outputs = own_outputs(graph.layers, [frame.read(i) for i in outputs.values()])
+        for name, tensor in zip(outputs, graph.outputs, strict=True):
+            tensor.name = name
+        if not graph.outputs:
+            raise ModelError("the model has no outputs")
+        if any(tensor.dtype == np.void for tensor in graph.inputs + graph.outputs):
+            raise UnsupportedError("a resource variable as an input or output")
+        return graph
+
+    def _inline(self, scope: Scope, index: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        subgraph = pick(self._model.subgraphs, index, "subgraph")
+        if len(inputs) != len(subgraph.inputs):
+            raise ModelError(f"subgraph {index} takes {len(subgraph.inputs)} inputs")
+        if self._depth == MAX_NESTING:
+            raise ModelError(f"subgraphs are nested past the limit of {MAX_NESTING}")
+        frame = Frame(self._model, subgraph, scope)
+        for slot, tensor in zip(subgraph.inputs, inputs, strict=True):
+            frame.write(slot, tensor, frame.declared(slot))
+        self._depth += 1
+        try:
+            self._run(frame)
+        finally:
+            self._depth -= 1
+        return [frame.read(slot) for slot in subgraph.outputs]
+
+    def _run(self, frame: Frame) -> None:
+        for operation in frame.subgraph.operations:
+            # Counted as they are met, since subgraphs that call each other multiply.
+            self._work += max(len(operation.outputs), 1)
+            if self._work > MAX_LAYERS:
+                raise ModelError(f"the model is past the limit of {MAX_LAYERS:,} layers")
+            try:
+                _translate(frame, operation)
+            except (UnsupportedError, Unknown) as error:
+                known = operation.kind in TRANSLATIONS
+                detail = f" ({str(error) or 'a dynamic shape'})" if known else ""
+                self._unsupported[operation.kind + detail] = None
+                _skip(frame, operation)
+
+
+def _translate(frame: Frame, operation: Operation) -> None:
+    if operation.kind not in TRANSLATIONS:
+        raise UnsupportedError
+    outputs = [frame.declared(index) for index in operation.outputs]
+    emit = Emitter(frame.scope, outputs[0].name if outputs else operation.kind, operation, outputs)
+    with blame(f"{operation.kind} {emit.name!r}", ModelError), np.errstate(all="ignore"):
+        inputs = [None if index == -1 else frame.read(index) for index in operation.inputs]
+        before = len(frame.scope.layers)
+        results = TRANSLATIONS[operation.kind](emit, *inputs, **operation.options())
+        results = results if isinstance(results, list) else [results]
+        if len(results) != len(outputs):
+            raise ModelError(f"it has {len(outputs)} outputs, and should have {len(results)}")
+        results = [_store(emit, *pair) for pair in zip(results, outputs, strict=True)]
+    fresh = {tensor for layer in frame.scope.layers[before:] for tensor in layer.outputs}
+    for index, result, declared in zip(operation.outputs, results, outputs, strict=True):
+        if result in fresh:
+            result.name = declared.name
+        frame.write(index, result, declared)
+    frame.values.update({operation.inputs[slot]: value for slot, value in emit.updates.items()})
+
+
+def _store(emit: Emitter, result: Tensor, declared: Declared) -> Tensor:
+    """A translation's result, in the element type and quantization that the file declares."""
+    if result.dtype.kind in "iu" and declared.dtype.kind in "iu":
+        result = emit.cast(result, declared.dtype)
+        if result.quantization != declared.quantization:
+            # Moved integers are copied as they are, even if they come to mean something else.
+            constant = result.value is not None
+            result = dataclasses.replace(result) if constant else emit.raw("Identity", result)
+            result.quantization = declared.quantization
+        return result
+    if declared.quantization and not np.all(declared.quantization.scale):
+        raise ModelError("its output has a scale of 0")
+    result = emit.quantize(result, declared)
+    if result.dtype != declared.dtype:
+        raise ModelError(f"it gives {result.dtype}, and its output is of type {declared.dtype}")
+    return result
+
+
+def _skip(frame: Frame, operation: Operation) -> None:
+    """Stands in for an operator's outputs, so that the operators after it can be looked at."""
+    for index in operation.outputs:
+        try:
+            declared = frame.declared(index)
+        except UnsupportedError:
+            continue  # whatever reads it meets the same error
+        shape = tuple(unknown() if dim is None else dim for dim in declared.shape)
+        tensor = Tensor(declared.name, declared.dtype, shape, quantization=declared.quantization)
+        frame.write(index, tensor, declared)
+
+
+def _public_names(frame: Frame, indices: Sequence[int], named: dict[str, int]) -> dict[str, int]:
+    """The signature's names in the subgraph's order or, without a signature, the tensors' own."""
+    if named:
+        positions = {index: position for position, index in enumerate(indices)}
+        if set(named.values()) != set(positions):
+            raise ModelError("a signature does not match the inputs and outputs of its subgraph")
+        return dict(sorted(named.items(), key=lambda entry: positions[entry[1]]))
+    names = [frame.declared(index).name for index in indices]
+    uses = Counter(names)
+    unique = [name if uses[name] == 1 else f"{name}#{i}" for i, name in enumerate(names)]
+    return dict(zip(unique, indices, strict=True))
