@@ -1,1 +1,38 @@
-"""An async, multi-tenant execution engine for neural networks."""
+"""An async, multi-tenant execution engine for neural networks. `docs/api.md` is the reference."""
+
+from manylane.errors import (
+    DeadlineError,
+    InputError,
+    ManylaneError,
+    ModelError,
+    OverloadedError,
+    UnsupportedError,
+    UsageError,
+)
+from manylane.graph import Graph, LayerInfo, TensorInfo
+from manylane.runtime.handles import WorkingMemory
+from manylane.runtime.network import Network
+from manylane.runtime.options import MemorySource, Priority
+from manylane.runtime.outputs import Outputs
+from manylane.runtime.runtime import Runtime
+from manylane.runtime.statistics import Statistics
+
+__all__ = [
+    "DeadlineError",
+    "Graph",
+    "InputError",
+    "LayerInfo",
+    "ManylaneError",
+    "MemorySource",
+    "ModelError",
+    "Network",
+    "Outputs",
+    "OverloadedError",
+    "Priority",
+    "Runtime",
+    "Statistics",
+    "TensorInfo",
+    "UnsupportedError",
+    "UsageError",
+    "WorkingMemory",
+]

@@ -1,0 +1,65 @@
+"""Memory straight from the system, which gets it back as soon as it is dropped."""
+
+from __future__ import annotations
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from manylane.errors import OverloadedError
+
+HUGE_PAGE = 2 << 20
+
+
+def round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+class Pages:
+    """Private zeroed pages at a fixed address, mapped for as long as a view of `bytes` lives."""
+
+    __slots__ = ("_mapping", "address", "bytes")
+
+    def __init__(self, nbytes: int) -> None:
+        huge = nbytes // HUGE_PAGE * HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else 0
+        slack = HUGE_PAGE if huge else 0  # To align by. It is never touched, so never resident.
+        try:
+            self._mapping = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
+        except (OSError, OverflowError) as error:
+            raise OverloadedError(f"the system has no {nbytes:,} bytes to give: {error}") from error
+        whole = np.frombuffer(self._mapping, np.uint8)
+        start = -whole.ctypes.data % HUGE_PAGE if huge else 0
+        self.bytes = whole[start : start + nbytes]
+        self.address: int = self.bytes.ctypes.data
+        if huge:
+            with suppress(OSError):  # A kernel may be built without huge pages.
+                self._mapping.madvise(mmap.MADV_HUGEPAGE, start, huge)
+
+    def discard(self) -> None:
+        """Gives the memory back, and keeps the addresses. The contents are lost."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class Arena:
+    """The memory of one run's intermediate tensors. `Memory` decides when it changes size."""
+
+    __slots__ = ("__weakref__", "_pages", "address", "size")
+
+    def __init__(self) -> None:
+        self.clear()
+
+    @staticmethod
+    def size_for(nbytes: int) -> int:
+        """Up to 1/16 more, so that a decoder does not need a new arena at every token."""
+        return round_up(max(nbytes, 1), max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 5, 0)))
+
+    def clear(self) -> None:
+        self.size = self.address = 0
+        self._pages: Pages | None = None
+
+    def resize(self, size: int) -> None:
+        self.clear()
+        pages = Pages(size)
+        self._pages, self.address, self.size = pages, pages.address, size

@@ -1,0 +1,168 @@
+"""The weight store: equal weights are kept once, at addresses that never change.
+
+Weights live in blocks. A load *uses* the blocks that its weights are in until it is released, and
+*holds* them while it is resident. Guarantees:
+
+- A block that anyone holds is in memory, with its contents.
+- A block that is used but not held is on disk, and its pages are back with the system. Holding it
+  again reads it to the same address, so plans need not know that it was away.
+- A block that nobody uses is gone from both.
+
+Every method may wait for the disk, so none is called by a worker or on an event loop.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from manylane.errors import OverloadedError
+from manylane.graph import Array
+from manylane.runtime.pages import Pages, round_up
+from manylane.runtime.spill import SpillFile
+
+ALIGNMENT = 64
+SLAB_BYTES = 4 * mmap.PAGESIZE
+"""Weights smaller than a page share blocks of this size with others of the same load."""
+
+
+class Block:
+    __slots__ = ("digests", "filled", "holders", "in_memory", "nbytes", "pages", "spot", "users")
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = round_up(nbytes, mmap.PAGESIZE)
+        self.pages = Pages(self.nbytes)
+        self.filled = self.users = self.holders = 0
+        self.in_memory = True
+        self.digests: list[bytes] = []
+        self.spot: int | None = None
+        """Its offset in the spill file. It is written once, since weights never change."""
+
+
+class Weights:
+    """One load's claim on the store."""
+
+    __slots__ = ("blocks", "held", "nbytes", "slab")
+
+    def __init__(self) -> None:
+        self.blocks: set[Block] = set()
+        self.nbytes = 0
+        self.held = True
+        self.slab: Block | None = None
+
+
+class WeightStore:
+    def __init__(self) -> None:
+        self.spill = SpillFile()
+        self._lock = threading.Lock()
+        self._index: dict[bytes, tuple[Block, int]] = {}
+
+    def keep(self, weights: Weights, array: Array) -> Array:
+        """Adds an array to a load that is being built, and gives the stored, read-only twin."""
+        if array.dtype.hasobject:  # Strings are Python objects, which stay on Python's heap.
+            kept = array.copy()
+        else:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            # A hash without known collisions, or one tenant could plant weights in another's model.
+            digest = hashlib.sha256(data.data).digest()
+            with self._lock:
+                block, offset = self._index.get(digest) or self._place(weights, digest, data)
+                self._join(weights, block)
+            kept = np.ndarray(array.shape, array.dtype, block.pages.bytes, offset)
+        kept.flags.writeable = False
+        return kept
+
+    def share(self, original: Weights) -> Weights:
+        """Another claim on the same blocks, which does not hold them yet."""
+        weights = Weights()
+        weights.blocks, weights.nbytes, weights.held = original.blocks, original.nbytes, False
+        with self._lock:
+            for block in weights.blocks:
+                block.users += 1
+        return weights
+
+    def hold(self, weights: Weights) -> None:
+        with self._lock:
+            if not weights.held:
+                for block in weights.blocks:
+                    self._read_back(block)
+                self._count_holder(weights, held=True)
+
+    def evict(self, weights: Weights) -> None:
+        """If the disk refuses, it raises, and the weights are still held."""
+        with self._lock:
+            if weights.held:
+                self._write_out(block for block in weights.blocks if block.holders == 1)
+                self._count_holder(weights, held=False)
+                self._discard_idle(weights.blocks)
+
+    def release(self, weights: Weights) -> None:
+        with self._lock:
+            if weights.held:
+                self._count_holder(weights, held=False)
+            blocks, weights.blocks, weights.slab = weights.blocks, set(), None
+            for block in blocks:
+                block.users -= 1
+                if not block.users:
+                    self._delete(block)
+            # What only evicted loads still use goes to disk, or stays if the disk refuses it.
+            with suppress(OverloadedError):
+                self._write_out(block for block in blocks if block.users and not block.holders)
+            self._discard_idle(blocks)
+
+    def _place(self, weights: Weights, digest: bytes, data: Array) -> tuple[Block, int]:
+        if data.nbytes >= mmap.PAGESIZE:
+            block = Block(data.nbytes)
+        elif weights.slab and weights.slab.filled + data.nbytes <= SLAB_BYTES:
+            block = weights.slab
+        else:
+            block = weights.slab = Block(SLAB_BYTES)
+        offset = block.filled
+        block.pages.bytes[offset : offset + data.nbytes] = data
+        block.filled += round_up(data.nbytes, ALIGNMENT)
+        block.digests.append(digest)
+        self._index[digest] = block, offset
+        return block, offset
+
+    def _join(self, weights: Weights, block: Block) -> None:
+        if block not in weights.blocks:
+            self._read_back(block)
+            block.users += 1
+            block.holders += 1
+            weights.blocks.add(block)
+            weights.nbytes += block.nbytes
+
+    def _count_holder(self, weights: Weights, *, held: bool) -> None:
+        weights.held = held
+        for block in weights.blocks:
+            block.holders += 1 if held else -1
+
+    def _read_back(self, block: Block) -> None:
+        if not block.in_memory:
+            assert block.spot is not None
+            self.spill.read(block.spot, block.pages.bytes)
+            block.in_memory = True
+
+    def _write_out(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if block.spot is None:
+                block.spot = self.spill.write(block.pages.bytes)
+
+    def _discard_idle(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if block.in_memory and not block.holders and block.spot is not None:
+                block.pages.discard()
+                block.in_memory = False
+
+    def _delete(self, block: Block) -> None:
+        """Its pages are unmapped when the last array that views them is dropped."""
+        for digest in block.digests:
+            del self._index[digest]
+        if block.spot is not None:
+            self.spill.free(block.spot, block.nbytes)
+            block.spot = None
