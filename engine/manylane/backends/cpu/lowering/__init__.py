@@ -1,10 +1,11 @@
 """From layers to kernels: the workloads by operator, and the fusions in order of precedence."""
 
-from manylane.backends.cpu.lowering import softmax, views
+from manylane.backends.cpu.lowering import lines, views
 from manylane.backends.cpu.workload import Matcher, NativeWorkload
 
 _TYPES: list[type[NativeWorkload]] = [
-    softmax.Softmax,
+    lines.AlongAxis,
+    lines.OverTrailingAxes,
     views.Reshape,
 ]
 
