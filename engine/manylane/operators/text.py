@@ -1,0 +1,133 @@
+"""Operators on strings, and counting n-grams."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manylane.errors import ModelError
+from manylane.graph import Array, Shape, Tensor
+from manylane.graph.dims import broadcast, differ, unknown
+from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.operands import expect_positive, expect_rank
+
+
+def _strings(*inputs: Tensor, **_: Any) -> DTypeLike:
+    for tensor in inputs:
+        if tensor.dtype != np.object_:
+            raise ModelError(f"its input is {tensor.dtype}, and must hold strings")
+    return np.object_
+
+
+def _padded(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str = "") -> Array:
+    width = max(map(len, rows), default=0)
+    table = np.array([[*row, *[filler] * (width - len(row))] for row in rows], object)
+    return table.reshape(*shape, width)
+
+
+@operator("StringConcat", shape=lambda a, b: broadcast(a.dims, b.dims), dtype=_strings)
+def string_concat(a: Array, b: Array) -> Array:
+    return np.asarray(a + b, object)
+
+
+@operator(
+    "StringSplit",
+    shape=lambda x, **_: [(*x.dims, unknown()), x.dims],
+    dtype=lambda x, **_: [_strings(x), np.int64],
+)
+def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    pieces = [text.split(delimiter or None, maxsplit) for text in x.flat]
+    return _padded(pieces, x.shape), np.array([*map(len, pieces)], np.int64).reshape(x.shape)
+
+
+def normalizer_shape(x: Tensor, *, stopwords: Sequence[str], **_: Any) -> Shape:
+    if len(expect_rank(x, "the input", 1, 2)) == 2 and differ(x.dims[0], 1):
+        raise ModelError(f"the input has shape {list(x.dims)}, and must be one row")
+    return (*x.dims[:-1], unknown()) if stopwords else x.dims
+
+
+@operator("StringNormalizer", shape=normalizer_shape, dtype=_strings)
+def string_normalizer(
+    x: Array,
+    *,
+    case_change_action: Literal["NONE", "LOWER", "UPPER"] = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
+    stopwords: Sequence[str] = (),
+) -> Array:
+    """Case follows Unicode's default rules in every locale."""
+    key: Any = str if is_case_sensitive else str.lower
+    change: Any = {"LOWER": str.lower, "UPPER": str.upper}.get(case_change_action, str)
+    unwanted = set(map(key, stopwords))
+    kept = [change(word) for word in x.flat if key(word) not in unwanted]
+    return _padded([kept or [""] if stopwords else kept], x.shape[:-1])
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """Patterns are written for RE2, whose classes such as \\w hold ASCII characters only."""
+    try:
+        return re.compile(pattern, re.ASCII)
+    except re.error as error:
+        raise ModelError(f"pattern {pattern!r} cannot be read: {error}") from None
+
+
+def regex_type(x: Tensor, *, pattern: str) -> DTypeLike:
+    _strings(x)
+    _compiled(pattern)
+    return np.bool_
+
+
+@operator("RegexFullMatch", shape=same_shape, dtype=regex_type)
+def regex_full_match(x: Array, *, pattern: str) -> Array:
+    matches = map(_compiled(pattern).fullmatch, x.flat)
+    return np.array([match is not None for match in matches], bool).reshape(x.shape)
+
+
+def tf_idf_shape(
+    x: Tensor, *, ngram_indexes: Sequence[int], min_gram_length: int, **_: Any
+) -> Shape:
+    expect_positive(min_gram_length=min_gram_length)
+    if min(ngram_indexes) < 0:
+        raise ModelError("ngram_indexes may not be negative")
+    return (*expect_rank(x, "the input", 1, 2)[:-1], max(ngram_indexes) + 1)
+
+
+@operator("TfIdfVectorizer", shape=tf_idf_shape, dtype=always(np.float32))
+def tf_idf(
+    x: Array,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> Array:
+    pool = pool_strings or pool_int64s
+    grams = [
+        tuple(pool[start : start + length])
+        for length, (first, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
+        for start in range(first, min(end, len(pool)), length)
+    ]
+    columns = dict(zip(grams, ngram_indexes, strict=True))
+    rows = np.atleast_2d(x).tolist()
+    y = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+    for counts, row in zip(y, rows, strict=True):
+        for length in range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1):
+            for step in range(1, min(max_skip_count, len(row)) + 2 if length > 1 else 2):
+                for gram in zip(*(row[at * step :] for at in range(length)), strict=False):
+                    if gram in columns:
+                        counts[columns[gram]] += 1
+    if mode == "IDF":
+        y = np.minimum(y, 1)
+    if mode != "TF" and weights:
+        y *= np.array(weights, np.float32)
+    return y.reshape(*x.shape[:-1], y.shape[1])
