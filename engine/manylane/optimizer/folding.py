@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-import numpy as np
+import math
 
 from manylane.errors import ModelError
-from manylane.graph import Graph, Layer, Tensor, dims, subgraphs
+from manylane.graph import Graph, Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES
 from manylane.operators import OPERATORS, blame, compute, infer
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
@@ -64,6 +62,8 @@ class _Folding:
         for subgraph in subgraphs(layer).values():
             _describe_captures(subgraph, layer)
             _Folding(subgraph, self._allowance, certain=False).run()
+        if "captures" in layer.attributes:
+            _drop_unread_captures(rewriter, layer)
         try:
             _infer_again(layer)
             constants = self._compute(layer)
@@ -109,7 +109,7 @@ class _Folding:
 
 def _expected_bytes(tensor: Tensor) -> int:
     known = [dim for dim in tensor.shape or () if isinstance(dim, int)]
-    return int(np.prod(known)) * tensor.dtype.itemsize
+    return math.prod(known) * tensor.dtype.itemsize
 
 
 def _infer_again(layer: Layer) -> None:
@@ -126,12 +126,20 @@ def _describe_captures(subgraph: Graph, layer: Layer) -> None:
         return
     constants: dict[Tensor | None, Tensor] = {}
     for inner, outer in zip(subgraph.inputs[-count:], layer.operands[-count:], strict=True):
-        if outer.shape is not None:
-            inner.shape = tuple(
-                dim if isinstance(dim, int) else dims.symbol(inner.name, axis)
-                for axis, dim in enumerate(outer.shape)
-            )
+        inner.shape, inner.symbolic = outer.shape, outer.symbolic
         if outer.value is not None:
-            constants[inner] = dataclasses.replace(outer)
+            constants[inner] = outer
     for each in subgraph.layers if constants else ():
         each.inputs = [constants.get(tensor, tensor) for tensor in each.inputs]
+    subgraph.outputs = [constants.get(tensor, tensor) for tensor in subgraph.outputs]
+
+
+def _drop_unread_captures(rewriter: Rewriter, layer: Layer) -> None:
+    count, graphs = layer.attributes.get("captures", 0), subgraphs(layer).values()
+    read = {tensor for graph in graphs for each in graph.layers for tensor in each.operands}
+    kept = [slot for slot in range(-count, 0) if any(g.inputs[slot] in read for g in graphs)]
+    if len(kept) < count:
+        for graph in graphs:
+            graph.inputs[-count:] = [graph.inputs[slot] for slot in kept]
+        rewriter.rewire(layer, layer.inputs[:-count] + [layer.inputs[slot] for slot in kept])
+        layer.attributes["captures"] = len(kept)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, subgraphs
+from manylane.operators.custom import is_custom
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
 
 _FLOAT32 = np.dtype(np.float32)
@@ -59,6 +60,6 @@ def _is_half(tensor: Tensor) -> bool:
 
 
 def _may_widen(layer: Layer) -> bool:
-    custom = "." in layer.op and not layer.op.startswith("com.microsoft.")
+    exact = layer.op in _EXACT or is_custom(layer.op)
     tensors_only = all(tensor.kind == "tensor" for tensor in (*layer.operands, *layer.outputs))
-    return tensors_only and not custom and layer.op not in _EXACT and not subgraphs(layer)
+    return tensors_only and not exact and not subgraphs(layer)

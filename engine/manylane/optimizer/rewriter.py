@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from manylane.errors import ModelError
-from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.graph import Dim, Graph, Layer, Tensor, Unknown, dims
 from manylane.operators import make_layer
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -31,7 +32,6 @@ class Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.inputs = {tensor.name: tensor for tensor in graph.inputs}
         self._waiting = graph.layers[::-1]
         self._kept: dict[Layer, None] = {}
         self._producers: dict[Tensor, Layer] = {}
@@ -54,6 +54,21 @@ class Rewriter:
             self._drop_idle(self._added)
         self._restore_outputs()
         self.graph.layers = list(self._kept)
+
+    @cached_property
+    def input_dims(self) -> dict[Dim | dims.Symbol, tuple[str, Tensor, int]]:
+        """Where each open dimension can be read: a unique name for an input, it, and the axis.
+
+        A subgraph's inputs have the symbols of the graph around it, and may lack names.
+        """
+        names = Counter(tensor.name for tensor in self.graph.inputs)
+        found: dict[Dim | dims.Symbol, tuple[str, Tensor, int]] = {}
+        for slot, tensor in enumerate(self.graph.inputs):
+            name = tensor.name if names[tensor.name] == 1 else f"{tensor.name}#{slot}"
+            for axis, dim in enumerate(tensor.shape or ()):
+                if isinstance(dim, dims.Expr):
+                    found.setdefault(dims.as_symbol(dim) or dim, (name, tensor, axis))
+        return found
 
     def producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
         """The layer that writes `tensor`, if it is one of `ops` (or there are none)."""

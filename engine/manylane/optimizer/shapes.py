@@ -52,22 +52,27 @@ def to_dimensions(rewriter: Rewriter, layer: Layer) -> Replacement:
 
 def dimensions(rewriter: Rewriter, values: Array, dtype: DType = _INT64) -> Tensor:
     """A tensor of `values`. Raises `Unknown` unless the graph's inputs determine them."""
-    mentioned = {symbol for value in values.flat for symbol in dims.symbols(value)}
-    if not mentioned:
+    if not any(isinstance(value, dims.Expr) for value in values.flat):
         return constant(values, dtype)
-    sources = {}
-    for symbol in mentioned:
-        source = rewriter.inputs.get(symbol.tensor or "")
-        own = (dims.symbol(source.name, symbol.axis),) if source else None
-        if source is None or source.dims[symbol.axis : symbol.axis + 1] != own:
+    sources: dict[str, Tensor] = {}
+
+    def measured(dim: Dim | dims.Symbol) -> Dim:
+        if dim not in rewriter.input_dims:
             raise Unknown
-        sources[source.name] = source
+        name, source, axis = rewriter.input_dims[dim]
+        sources[name] = source
+        return dims.symbol(name, axis)
+
+    expressions = tuple(
+        measured(value) if value in rewriter.input_dims else dims.substitute(value, measured)
+        for value in values.flat
+    )
     names = tuple(sorted(sources))
     tensor = rewriter.add(
         "Dimensions",
         *(sources[name] for name in names),
         names=names,
-        expressions=tuple(values.flat),
+        expressions=expressions,
         shape=values.shape,
         dtype=dtype,
     )
