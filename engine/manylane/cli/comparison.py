@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +17,8 @@ from manylane.profiling.report.totals import Row
 
 if TYPE_CHECKING:
     from manylane import Runtime
+
+_MAX_NAMESAKES = 4
 
 
 def compare(actual: Array | None, expected: Array | None, tolerance: float) -> Row:
@@ -65,20 +70,31 @@ class FirstDifference:
         self.found: Row | None = None
         self.compared = 0
         self._tolerance = tolerance
-        self._expected: dict[str, Array] = {}
+        self._expected: defaultdict[str, deque[Array]] = defaultdict(deque)
 
     def record(self, layer: LayerInfo, outputs: Mapping[str, Value]) -> None:
-        self._expected |= plain_arrays(outputs)
+        for name, array in plain_arrays(outputs).items():
+            self._expected[name].append(array)
 
     def check(self, layer: LayerInfo, outputs: Mapping[str, Value]) -> None:
-        if self.found is not None:
-            return
         for name, actual in plain_arrays(outputs).items():
-            if name in self._expected and self.found is None:
+            if self.found is None and self._expected[name]:
                 self.compared += 1
-                verdict = compare(actual, self._expected.pop(name), self._tolerance)
-                if not verdict["agrees"]:
-                    self.found = {"layer": dataclasses.asdict(layer), "tensor": name} | verdict
+                if difference := self._take_match(actual, self._expected[name]):
+                    self.found = {"layer": dataclasses.asdict(layer), "tensor": name} | difference
+
+    def _take_match(self, actual: Array, namesakes: deque[Array]) -> Row | None:
+        """Removes the value that agrees, or else gives the verdict of the nearest.
+
+        A name recurs in each turn of a loop, and on both sides of a change of layout.
+        """
+        verdicts = []
+        for index, expected in enumerate(itertools.islice(namesakes, _MAX_NAMESAKES)):
+            verdicts.append(compare(actual, expected, self._tolerance))
+            if verdicts[-1]["agrees"]:
+                del namesakes[index]
+                return None
+        return min(verdicts, key=lambda verdict: verdict["error"] or math.inf)
 
 
 async def compare_backends(

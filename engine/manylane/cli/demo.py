@@ -58,7 +58,7 @@ TENANTS = {
 def demo(
     threads: options.Threads = None, log: options.Log = None, as_json: options.Json = False
 ) -> None:
-    """Download MiniLM (90 MB) and search with it, for two tenants at once."""
+    """Download MiniLM and search with it, for two tenants at once."""
     tokenize = _tokenizer()
     with open_sink(log) as sink:
         result = asyncio.run(_serve_tenants(tokenize, threads, sink))
@@ -139,7 +139,7 @@ class Search:
         return {
             "tenant": self._tenant,
             "query": query,
-            "answer": self.library.documents[scores.argmax()],
+            "answer": self.library.documents[int(scores.argmax())],
             "similarity": float(scores.max()),
             "latency_us": (time.perf_counter() - start) * 1e6,
         }

@@ -17,8 +17,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Backends = Annotated[str, typer.Option(metavar="A,B", help="Backends, in order of preference.")]
 Precision = Annotated[str, typer.Option(help="float32 or bfloat16.")]
 Signature = Annotated[str | None, typer.Option(help="Which signature of a TFLite model to use.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Cores to use. By default, all.")]
-Top = Annotated[int, typer.Option(min=1, help="Rows to show in each table.")]
+Threads = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Cores to use. By default, all.")
+]
+Top = Annotated[int, typer.Option(metavar="N", min=1, help="Rows to show in each table.")]
 Log = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the log events there, as JSON lines.")
 ]

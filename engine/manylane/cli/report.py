@@ -26,7 +26,7 @@ STANDARD_INPUT = "-"
 def report(
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[LOG]...", help="JSON-lines logs. By default, standard input."),
+        typer.Argument(metavar="LOG", help="JSON-lines logs. By default, standard input."),
     ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")

@@ -20,7 +20,7 @@ _FILES = "An .npz file, or a folder with one for each model."
 
 
 def run(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Files or hf:// names.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Files or hf:// names.")],
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,12 +31,18 @@ def run(
         ),
     ] = None,
     shapes: options.Shapes = None,
-    seed: Annotated[int, typer.Option(min=0, help="For generated inputs.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="For generated inputs.")] = 0,
     iterations: Annotated[
-        int, typer.Option("--iterations", "-n", min=1, help="Timed runs, after a first one.")
+        int,
+        typer.Option(
+            "--iterations", "-n", metavar="N", min=1, help="Timed runs, after a first one."
+        ),
     ] = 10,
     concurrency: Annotated[
-        int, typer.Option("--concurrency", "-c", min=1, max=16_384, help="Requests in flight.")
+        int,
+        typer.Option(
+            "--concurrency", "-c", metavar="N", min=1, max=16_384, help="Requests in flight."
+        ),
     ] = 1,
     threads: options.Threads = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,

@@ -93,7 +93,9 @@ def complete_inputs(
         if len(infos) != 1:
             names = ", ".join(info.name for info in infos)
             raise UsageError(f"say which input a .npy file is for, as NAME=FILE; there are {names}")
-        given = {infos[0].name: given[UNNAMED], **given}
+        if infos[0].name in given:
+            raise UsageError(f"--input gives {infos[0].name!r} twice")
+        given = {infos[0].name: given[UNNAMED]}
     known = {**shapes, **{name: array.shape for name, array in given.items()}}
     random = np.random.default_rng(seed)
     sizes = _dimension_sizes(infos, known)

@@ -15,14 +15,15 @@ from manylane.profiling.text import duration
 def warm(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="By default, the common kernels are compiled."),
+        typer.Argument(metavar="MODEL", help="By default, the common kernels are compiled."),
     ] = None,
     precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Compile kernels into the cache ahead of time."""
     results = []
-    for model in models or [None]:
+    sources: list[str | None] = [*models] if models else [None]
+    for model in sources:
         start = time.perf_counter()
         with terminal.working_on(f"Compiling kernels for {model or 'common models'}"):
             _compile(model, precision)

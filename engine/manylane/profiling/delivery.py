@@ -2,7 +2,7 @@
 
 Guarantees: `put` never blocks and never runs the logger's code. Events are delivered in order,
 on one thread. What does not fit, or makes the logger raise, is counted and reported in a
-`log.dropped` event. What was accepted before `close` has been delivered when `deliver` returns.
+`log.dropped` event. What was accepted before `close` is delivered before delivery ends.
 """
 
 from __future__ import annotations
@@ -16,8 +16,6 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Literal, NamedTuple, TypeAlias
-
-import anyio
 
 from manylane.profiling.records import new_id
 
@@ -79,16 +77,12 @@ class EventQueue:
             self._wake.set()
 
     def close(self) -> None:
-        """Lets `deliver` return once the queue is empty. Any thread may call it."""
+        """Lets `deliver_blocking` return once the queue is empty. Any thread may call it."""
         self._closed.set()
         self._wake.set()
 
-    async def deliver(self) -> None:
-        """Delivers events on a thread of its own, which sleeps while idle, until `close`."""
-        await anyio.to_thread.run_sync(self.deliver_blocking, limiter=anyio.CapacityLimiter(1))
-
     def deliver_blocking(self) -> None:
-        """`deliver`, on the calling thread."""
+        """Delivers events on the calling thread, which sleeps while idle, until `close`."""
         self.runtime_id = new_id()  # Not sooner: a runtime may be forked before it starts.
         closed = False
         while not closed:

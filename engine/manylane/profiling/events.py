@@ -1,19 +1,5 @@
 """The log events, one method each. `docs/logs.md` and `events.schema.json` describe them.
 
-A runtime has one `EventLog`:
-
-    events = EventLog(logger)                   # cheap; starts nothing
-    task_group.start_soon(events.deliver)       # returns after `events.close()`, all delivered
-
-and for each request:
-
-    context = contextvars.copy_context()        # at submission
-    timed = profiler.samples_next()
-    ...
-    if timed or error:                          # once it has ended, before its caller is woken
-        run = RunRecord(...)
-        events.inference_ended(label, run, profiler if timed else None, error)
-
 Every method returns at once, from any thread. Events about loads take the context variables of
 the thread or task that calls the method.
 """

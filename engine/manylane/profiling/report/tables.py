@@ -50,8 +50,8 @@ def layers(title: str, rows: Sequence[Row], top: int) -> Table:
             row["backend"],
             duration(row["mean_us"]),
             f"{row['share']:.1%}",
-            f"{row['gflops']:,.1f}",
-            f"{row['gigabytes_per_second']:,.1f}",
+            f"{row['gflops']:,.1f}" if row["operations"] else "",
+            f"{row['gigabytes_per_second']:,.1f}" if row["bytes"] else "",
             f"{row['of_limit']:.0%} {row['limited_by']}" if row.get("limited_by") else "",
         )
         for row in rows[:top]
