@@ -55,6 +55,7 @@ class _Copier:
             layers=layers,
             metadata=dict(graph.metadata),
             aliases=dict(graph.aliases),
+            labels=dict(graph.labels),
         )
 
     def _constant(self, tensor: Tensor) -> Tensor:

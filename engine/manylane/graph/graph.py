@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from manylane.graph.layer import Layer
-from manylane.graph.tensor import Tensor
+from manylane.graph.tensor import Tensor, TensorInfo
 from manylane.profiling.profiler import Profiler
 
 
@@ -19,7 +19,8 @@ class Graph:
     apart from constants, what it needs of the graph around it arrives as trailing inputs, which
     match the last `captures` inputs of that layer.
 
-    `aliases` maps further accepted names to input names.
+    `aliases` maps further accepted names to input names. `labels` holds what the model calls the
+    dimensions of each output, which is shown where inference finds neither a size nor a name.
     """
 
     inputs: list[Tensor] = field(default_factory=list)
@@ -29,6 +30,11 @@ class Graph:
     metadata: dict[str, bytes] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     profiler: Profiler = field(default_factory=Profiler, repr=False)
+    labels: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+
+    @property
+    def output_infos(self) -> tuple[TensorInfo, ...]:
+        return tuple(_labelled(each.info, self.labels.get(each.name, ())) for each in self.outputs)
 
     def walk(self) -> Iterator[Graph]:
         """This graph and all the graphs nested in it, outermost first."""
@@ -36,6 +42,13 @@ class Graph:
         for layer in self.layers:
             for subgraph in subgraphs(layer).values():
                 yield from subgraph.walk()
+
+
+def _labelled(info: TensorInfo, labels: tuple[str | None, ...]) -> TensorInfo:
+    if info.shape is None or len(info.shape) != len(labels):
+        return info
+    pairs = zip(info.shape, labels, strict=True)
+    return replace(info, shape=tuple(label if dim is None else dim for dim, label in pairs))
 
 
 def subgraphs(layer: Layer) -> dict[str, Graph]:

@@ -24,6 +24,9 @@ def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | 
     scope = Scope(Model(Decoder(data, read_external), functions), opsets)
     graph = scope.import_graph(proto.graph, declared_inputs(proto.graph))
     graph.metadata = {str(each.key): _as_bytes(each.value) for each in proto.metadata_props}
+    for output in proto.graph.output:
+        declared = output.type.tensor_type.shape.dim
+        graph.labels[str(output.name)] = tuple(str(dim.dim_param) or None for dim in declared)
     return graph
 
 
