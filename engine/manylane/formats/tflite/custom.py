@@ -5,11 +5,9 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-import numpy as np
-
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import Emitter, translates
-from manylane.formats.tflite.spatial import SAME, auto_pad
+from manylane.formats.tflite.spatial import SAME, auto_pad, transpose_conv
 from manylane.graph import Tensor
 from manylane.operators import OPERATORS
 
@@ -26,15 +24,12 @@ def detection_postprocess(emit: Emitter, *inputs: Tensor) -> list[Tensor]:
 @translates("CUSTOM:Convolution2DTransposeBias")
 def transpose_conv_bias(emit: Emitter, x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
     padding, stride_w, stride_h = _c_struct(emit, 3)
-    strides, trimmed = np.array([stride_h, stride_w]), np.zeros(2, np.int64)
-    if auto_pad(padding) != "VALID":
-        size = np.array([emit.extent(x, 1), emit.extent(x, 2)])
-        kernel = np.array([emit.extent(weights, 1), emit.extent(weights, 2)])
-        trimmed = np.maximum(kernel - 1 - (size - 1) % strides, 0)
-    pads = (*(trimmed // 2).tolist(), *(trimmed - trimmed // 2).tolist())
-    weights = emit.transpose(weights, 3, 0, 1, 2)
-    attributes = {"strides": (stride_h, stride_w), "pads": pads, "channels_last": True}
-    return emit("ConvTranspose", x, weights, bias, **attributes)
+    size = emit("Mul", emit.dims(x, 1, 3), [stride_h, stride_w])
+    if padding != SAME:
+        size = emit("Add", size, emit("Sub", emit.dims(weights, 1, 3), [stride_h, stride_w]))
+    shape = emit.vector(emit.dim(x, 0), size, emit.dim(weights, 0))
+    options = {"padding": padding, "stride_h": stride_h, "stride_w": stride_w}
+    return transpose_conv(emit, shape, weights, x, bias, **options)
 
 
 @translates("CUSTOM:MaxPoolingWithArgmax2D")

@@ -1,0 +1,118 @@
+"""The zoo's ONNX models against ONNX Runtime, and against their labels."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests import zoo
+from tests.models import checks
+
+QUANTIZED = ["resnet50_qdq.onnx", "minilm_l6_dynq.onnx"]
+
+
+def oracle(source, *feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    # Without this, its integer products saturate on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(source, options)
+    return [session.run(None, feed) for feed in feeds]
+
+
+def assert_agrees(name, *feeds):
+    path = zoo.path(name)
+    for actual, expected in zip(checks.run(path, *feeds), oracle(path, *feeds), strict=True):
+        for ours, theirs in zip(actual, expected, strict=True):
+            checks.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", [name for name in checks.names(".onnx") if name not in QUANTIZED])
+def test_float_outputs(name):
+    assert_agrees(name, zoo.feed(name))
+
+
+def test_minilm_at_many_lengths_and_batches():
+    rng = np.random.default_rng(0)
+
+    def sentences(batch, length):
+        ids, lengths = (
+            rng.integers(1, 30000, (batch, length)),
+            rng.integers(length, size=(batch, 1)),
+        )
+        mask = (np.arange(length) <= lengths).astype(np.int64)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
+
+    shapes = [(1, 1), (32, 1), (1, 7), (3, 33), (32, 9), (2, 129), (1, 512)]
+    assert_agrees("minilm_l6_f32.onnx", *(sentences(*shape) for shape in shapes))
+
+
+def test_other_shapes_and_branches():
+    rng = np.random.default_rng(0)
+    assert_agrees("yunet_n_dynamic_f32.onnx", {"input": rng.random((2, 3, 96, 224), np.float32)})
+    audio, state = rng.random((3, 288), np.float32), rng.random((2, 3, 128), np.float32)
+    assert_agrees("silero_vad_f32.onnx", {"input": audio, "state": state, "sr": np.array(8000)})
+
+
+def layer_boundaries(graph):
+    """Where a last bit becomes a step: after a fixed quantization, or before a dynamic one."""
+    constants = {initializer.name for initializer in graph.initializer}
+    fixed = [n for n in graph.node if n.op_type == "QuantizeLinear" and n.input[0] not in constants]
+    dynamic = [node for node in graph.node if node.op_type == "DynamicQuantizeLinear"]
+    return [*(node.output[0] for node in fixed), *(node.input[0] for node in dynamic)]
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantized_layers(name):
+    """Each layer reads ONNX Runtime's own tensors, so that differences do not add up."""
+    model, feed = onnx.load(zoo.path(name)), zoo.feed(name)
+    graph, boundaries = model.graph, dict.fromkeys(layer_boundaries(model.graph))
+    assert len(boundaries) > 20
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, boundaries))
+    names = [output.name for output in graph.output]
+    expected = dict(zip(names, *oracle(model.SerializeToString(), feed), strict=True))
+    for boundary in boundaries:
+        value = feed[f"{boundary} given"] = expected[boundary]
+        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(f"{boundary} given", code, value.shape)
+        )
+    for node in graph.node:
+        node.input[:] = [f"{each} given" if each in boundaries else each for each in node.input]
+    for output, ours in zip(names, *checks.run(model, feed), strict=True):
+        check = checks.assert_within_a_step if ours.itemsize == 1 else checks.assert_close
+        check(ours, expected[output], output)
+
+
+@pytest.mark.parametrize("name", ["resnet50_f32.onnx", "resnet50_qdq.onnx", "squeezenet_f16.onnx"])
+def test_imagenet_labels(name):
+    def prepare(pixels):
+        if "squeezenet" in name:  # it takes blue, green and red, from 0 to 255
+            return np.float16(pixels[..., ::-1])
+        return np.float32((pixels / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))
+
+    images = [prepare(checks.picture(file, 224)) for file in checks.PHOTOGRAPHS]
+    results = checks.run(zoo.path(name), *(image.transpose(2, 0, 1)[None] for image in images))
+    for (scores, *_), word in zip(results, checks.PHOTOGRAPHS.values(), strict=True):
+        assert word in checks.imagenet_label(scores)
+
+
+def test_digits():
+    digits = [checks.picture(f"mnist_{digit}.png", 28, "L") for digit in range(10)]
+    results = checks.run(zoo.path("mnist_cntk_f32.onnx"), *(np.float32([[x]]) for x in digits))
+    assert [scores.argmax() for (scores,) in results] == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("xgboost_classifier.onnx", "xgboost_classifier_io.npz"),
+        ("nnsplit_bilstm_f32.onnx", "nnsplit_bilstm_io.npz"),
+    ],
+)
+def test_published_answers(name, file):
+    with np.load(checks.given(file)) as saved:
+        arrays = dict(saved)
+    (outputs,) = checks.run(zoo.path(name), arrays.pop("input"))
+    (expected,) = arrays.values()
+    checks.assert_close(outputs[-1], expected)
