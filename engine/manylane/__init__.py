@@ -1,5 +1,6 @@
 """An async, multi-tenant execution engine for neural networks. `docs/api.md` is the reference."""
 
+from manylane.builder import GraphBuilder
 from manylane.errors import (
     DeadlineError,
     InputError,
@@ -10,6 +11,7 @@ from manylane.errors import (
     UsageError,
 )
 from manylane.graph import Graph, LayerInfo, TensorInfo
+from manylane.operators.custom import custom_operator
 from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.network import Network
 from manylane.runtime.options import MemorySource, Priority
@@ -20,6 +22,7 @@ from manylane.runtime.statistics import Statistics
 __all__ = [
     "DeadlineError",
     "Graph",
+    "GraphBuilder",
     "InputError",
     "LayerInfo",
     "ManylaneError",
@@ -35,4 +38,5 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "WorkingMemory",
+    "custom_operator",
 ]
