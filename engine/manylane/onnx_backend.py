@@ -1,6 +1,6 @@
 """ONNX's standard Backend interface, for its test suite and for tools written against it.
 
-    outputs = manylane.onnx_backend.prepare(model).run(inputs)
+outputs = manylane.onnx_backend.prepare(model).run(inputs)
 """
 
 from __future__ import annotations

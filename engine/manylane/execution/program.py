@@ -35,7 +35,7 @@ class Program:
             for index, layer in enumerate(layers)
         }
         self.inputs = tuple(tensor.info for tensor in graph.inputs)
-        self.outputs = tuple(tensor.info for tensor in graph.outputs)
+        self.outputs = graph.output_infos
         self.layers = tuple(infos.values())
         self.metadata, self.aliases = graph.metadata, graph.aliases
         assembler = Assembler(infos, backends, keep, observer)

@@ -180,7 +180,11 @@ def pad_widths(x: Tensor, pads: Tensor, axes: Tensor | None = None) -> list[tupl
         raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for position, axis in enumerate(chosen):
-        widths[axis] = (amounts[position], amounts[position + len(chosen)])
+        size, before, after = x.dims[axis], amounts[position], amounts[position + len(chosen)]
+        kept = size + minimum(before, 0) + minimum(after, 0)
+        if isinstance(kept, int) and kept < 0:  # the crop reaches into the other side's padding
+            before, after = -size, size + before + after
+        widths[axis] = (before, after)
     return widths
 
 
@@ -197,8 +201,10 @@ def pad_shape(
     for size, (before, after) in zip(x.dims, pad_widths(x, pads, axes), strict=True):
         dims.append(size + before + after)
         kept = size + minimum(before, 0) + minimum(after, 0)
-        if isinstance(kept, int) and (kept < 0 or (kept == 0 != dims[-1] and mode != "constant")):
-            raise ModelError(f"length {size} cannot take {mode} pads of {before} and {after}")
+        if isinstance(kept, int) and kept < 0:
+            raise ModelError(f"pads of {pads.ints()} crop more than shape {list(x.dims)} has")
+        if kept == 0 and differ(dims[-1], 0) and mode != "constant":
+            raise ModelError(f"an axis without elements cannot be padded in {mode} mode")
     return tuple(dims)
 
 

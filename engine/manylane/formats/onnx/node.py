@@ -68,7 +68,12 @@ class Node:
         """Makes the node's last layers. An output without a name is one that nothing reads."""
         if self.op in COMPOSITES:
             layers, tensors = expand(
-                self.op, self.inputs, self.attributes, outputs=self.outputs, name=self.name
+                self.op,
+                self.inputs,
+                self.attributes,
+                outputs=self.outputs,
+                name=self.name,
+                certain=self.certain,
             )
             self.layers += layers
             return tensors

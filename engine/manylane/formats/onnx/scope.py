@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from manylane.errors import ModelError, UnsupportedError
+from manylane.errors import ModelError
 from manylane.formats.onnx.catalogue import (
     Functions,
     Opsets,
@@ -137,9 +137,7 @@ class Scope:
         for slot, tensor in enumerate(inputs):
             if schema and tensor and tensor.kind != "tensor":
                 schema.check_kind(slot, tensor)
-        if not find_definition(op) and not steps:
-            if not (schema and schema.is_function):
-                raise UnsupportedError(f"operator {op}")
+        if not find_definition(op) and schema and schema.is_function:
             return self._inline(schema.function(proto, version, inputs), proto, name, inputs)
         outputs = [str(each) for each in proto.output]
         while len(outputs) > 1 and not outputs[-1] and not (schema and schema.variadic_outputs):
