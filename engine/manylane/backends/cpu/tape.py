@@ -126,7 +126,10 @@ class Tape:
         return Operand(name, dtype, shape, buffer=buffer)
 
     def emit(self, kernel: Kernel, items: int, /, **arguments: Any) -> None:
-        """Adds a step, unless it has no items. A pointer is an operand, a tuple of ints or None."""
+        """Adds a step, unless it has no items.
+
+        A pointer is an operand, a list of operands, a tuple of ints or None.
+        """
         if not items:
             return
         if items > MAX_ITEMS:
@@ -142,13 +145,18 @@ class Tape:
                 words.append(_float_bits(value))
             elif value is None:
                 words.append(0)
-            elif isinstance(value, tuple):
-                self.pointers.append(len(words))
-                words.append(8 * (start + len(arguments) + len(tables)))
-                tables += value
-            else:
+            elif isinstance(value, Operand):
                 moved += value.nbytes
-                words.append(value.address or self._refer(value, step))
+                words.append(value.address or self._refer(value, step, len(words)))
+            else:
+                table = start + len(arguments) + len(tables)
+                self.pointers.append(len(words))
+                words.append(8 * table)
+                if isinstance(value, list):
+                    moved += sum([each.nbytes for each in value])
+                    listed = enumerate(value, table)
+                    value = [each.address or self._refer(each, step, at) for at, each in listed]
+                tables += value
         words += tables
         self.steps.append(Step(kernel.address, start, items, self.layer))
         self.costs.setdefault(self.layer, [0, 0])[1] += moved
@@ -162,14 +170,14 @@ class Tape:
         cost = self.costs.setdefault(self.layer, [0, 0])
         cost[:] = operations, cost[1] if nbytes is None else nbytes
 
-    def _refer(self, operand: Operand, step: int) -> int:
+    def _refer(self, operand: Operand, step: int, position: int) -> int:
         buffer, offset = operand.buffer, operand.offset
         if buffer is None:
             buffer, offset = self._constant(operand.array), 0
         if buffer.first < 0:
             buffer.first = step
         buffer.last = step
-        self.pointers.append(len(self.words))
+        self.pointers.append(position)
         return buffer.index << BUFFER_SHIFT | offset
 
     def _constant(self, value: Array) -> Buffer:

@@ -7,7 +7,8 @@ whose annotated arguments are its parameters, plus `item` and `scratch` if it wa
     def scale(item: int, x: Floats, y: Floats, factor: float) -> None: ...
 
 `float` is float32. A `NamedTuple` of ints arrives whole. A kernel that checks its data gives an
-int on every path: zero, or `fault(value)` to stop the run.
+int on every path: zero, or `fault(value)` to stop the run. A list of operands arrives as `Ints`,
+which `resolve` turns into pointers with the help of an argument named `bases`.
 """
 
 from __future__ import annotations
@@ -48,12 +49,12 @@ class Entry:
 def kernel(function: Callable[..., int | None]) -> Entry:
     hints = inspect.get_annotations(function, eval_str=True)
     del hints["return"]
-    named = [name for name in hints if name not in ("item", "scratch")]
+    named = [name for name in hints if name not in ("item", "scratch", "bases")]
     body = inline(function)
 
     @primitive
     def arguments(code: Any, table: Typed, bases: Typed, scratch: Typed, item: Typed) -> Typed:
-        words = {"item": item.ir, "scratch": scratch.ir}
+        words = {"item": item.ir, "scratch": scratch.ir, "bases": bases.ir}
         for index, name in enumerate(named):
             word = _word_at(code, table.ir, WORD(index))
             words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases.ir)
@@ -76,6 +77,14 @@ def routine(function: Callable[[int, int, int, int], int]) -> Entry:
 def fault(value: int) -> int:
     """The status that reports `value`, of which the top bit is lost."""
     return value << 1 | 1
+
+
+@primitive
+def resolve(code: Any, reference: Typed, bases: Typed) -> Typed:
+    """A pointer to the bytes of one operand of a list."""
+    kind = PointerType(types.uint8)
+    place = _resolve(code, reference.ir, code.ptrtoint(bases.ir, WORD))
+    return Typed(kind, code.inttoptr(place, llvm_type(kind)))
 
 
 @primitive
