@@ -76,6 +76,8 @@ class GraphBuilder:
         """Adds an ONNX operator, or a custom one. Gives its output, or a list of `outputs`."""
         if len(self._layers) >= MAX_LAYERS:
             raise ModelError(f"a graph may have at most {MAX_LAYERS:,} layers")
+        if outputs is not None and not (isinstance(outputs, int) and outputs <= MAX_LAYERS):
+            raise UsageError(f"outputs is {outputs!r}, and must be the number of outputs")
         name = name or f"{op}_{len(self._layers)}"
         with blame(f"{op} {name!r}", ModelError):
             attributes = {key: _attribute(key, value) for key, value in attributes.items()}

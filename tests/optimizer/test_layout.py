@@ -105,3 +105,23 @@ def test_a_shuffle_of_rows_or_pixels_is_left_alone(b, batch, order):
     y = b.add("Reshape", features(b, (batch, 3, 5, 6), 6), [-1, 2, 3, 5, 6])
     y = b.add("Reshape", b.add("Transpose", y, perm=order), [-1, 6, 5, 6])
     assert "Gather" not in operators(optimized(b, y))
+
+
+def test_leading_axes_are_not_regrouped_around_a_transpose(b):
+    x = b.input("x", np.float32, (2, 3, "n", 5))
+    y = b.add("Transpose", b.add("Reshape", x, [6, -1, 5]), perm=(0, 2, 1))
+    assert operators(optimized(b, b.add("Reshape", y, [2, 3, 5, -1]))) == {"Transpose": 1}
+
+
+def test_a_softmax_over_channels_needs_no_transposes_of_its_own(b):
+    y = b.add("Softmax", b.add("Transpose", features(b), perm=(0, 3, 2, 1)))
+    graph = optimized(b, conv(b, b.add("Transpose", y, perm=(0, 3, 2, 1))))
+    assert [layer.op for layer in graph.layers[1:-1]] == ["Conv", "Softmax", "Conv"]
+
+
+def test_a_convolution_of_unknown_rank_goes_by_its_weights(b):
+    x = b.add("Squeeze", b.input("x", np.float32, (1, "n", 3, 5)))
+    graph = optimized(b, b.add("Conv", x, weights(2, 3, 2)))
+    assert [layer.attributes["channels_last"] for layer in graph.layers if layer.op == "Conv"] == [
+        1
+    ]

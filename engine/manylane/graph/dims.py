@@ -220,8 +220,12 @@ def label(dim: Dim) -> int | str | None:
     """How users see a dimension: its size, the model's name for it, or None."""
     if not isinstance(dim, Expr):
         return dim
-    bare = as_symbol(dim)
-    return bare.label if bare else None
+    atom = _as_atom(dim)
+    if isinstance(atom, _Call) and atom.function == "broadcast":
+        # Inputs that share a name each have a symbol of their own, and meet in a broadcast.
+        names = {each.label for each in symbols(dim)}
+        return names.pop() if len(names) == 1 and any(map(as_symbol, atom.arguments)) else None
+    return atom.label if isinstance(atom, Symbol) else None
 
 
 def as_symbol(dim: Dim) -> Symbol | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,7 +79,6 @@ def _checked(
 ) -> Callable[..., tuple[Array, ...]]:
     """Kernels trust the declared shapes and types, so every result is held to them."""
 
-    @functools.wraps(function, assigned=("__name__",))
     def meaning(*inputs: Array | None, **attributes: Any) -> tuple[Array, ...]:
         answer = _call(function, [_read_only(each) for each in inputs], attributes)
         results = tuple(map(np.asarray, answer if isinstance(answer, tuple) else [answer]))
@@ -94,6 +94,7 @@ def _checked(
                 raise ModelError(f"output {slot} is {found}, and declared {dtype}{list(shape)}")
         return results
 
+    meaning.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return meaning
 
 

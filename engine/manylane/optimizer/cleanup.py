@@ -9,7 +9,7 @@ import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor
 from manylane.operators import OPERATORS
-from manylane.optimizer.axes import padding, permutation
+from manylane.optimizer.axes import axis_of, padding, permutation
 from manylane.optimizer.families import RESHAPES
 from manylane.optimizer.quantized import remove_requantization
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, rewrite, scalar
@@ -117,6 +117,40 @@ def _merge_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     return None
 
 
+def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
+    """Leading axes that a Transpose leaves in place need not be regrouped around it."""
+    if layer.op not in RESHAPES:
+        return None
+    transpose = rewriter.private_producer(layer.operand(0), "Transpose")
+    earlier = rewriter.producer(transpose and transpose.operand(0), *RESHAPES)
+    if not transpose or not earlier:
+        return None
+    x, order = earlier.operand(0), permutation(transpose)
+    moved = len(order) - next((axis for axis, old in enumerate(order) if axis != old), 0)
+    if x.dims[-moved:] != earlier.output.dims[-moved:]:
+        return None
+    if layer.output.dims != x.dims[:-moved] + transpose.output.dims[-moved:]:
+        return None
+    tail = (axis + x.rank - len(order) for axis in order[-moved:])
+    return transposed(rewriter, x, (*range(x.rank - moved), *tail))
+
+
+def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
+    if layer.op != "Transpose":
+        return None
+    softmax = rewriter.private_producer(layer.operand(0), "LogSoftmax", "Softmax")
+    earlier = rewriter.producer(softmax and softmax.operand(0), "Transpose")
+    if (
+        not softmax
+        or not earlier
+        or permutation(earlier)[axis_of(softmax)] != layer.output.rank - 1
+    ):
+        return None
+    (result,) = rewriter.copy(softmax, earlier.inputs, axis=-1)
+    order = tuple(permutation(earlier)[axis] for axis in permutation(layer))
+    return transposed(rewriter, result, order)
+
+
 def _cast_to_known_type(rewriter: Rewriter, layer: Layer) -> Replacement:
     if layer.op != "CastLike":
         return None
@@ -136,6 +170,8 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     _remove_no_op,
     _merge_transposes,
     _merge_reshapes,
+    _transpose_between_reshapes,
+    _softmax_between_transposes,
     _cast_to_known_type,
     _drop_unread_outputs,
     remove_requantization,

@@ -63,9 +63,14 @@ def _moved(axis: int, rank: int) -> int:
 def _spatial(rewriter: Rewriter, layer: Layer) -> Replacement:
     if layer.op not in SPATIAL or layer.attributes["channels_last"] or len(layer.outputs) > 1:
         return None
-    if layer.operand(0).rank < 3:
+    x = layer.operand(0)
+    convolves = layer.op in ("Conv", "ConvTranspose")
+    rank = layer.operand(1).rank if convolves else x.rank
+    if rank < 3:
         return None
-    return _apply(rewriter, layer, *layer.inputs[1:], channels_last=True)
+    x = _transposed(rewriter, x, _to_last(rank))
+    (result,) = rewriter.copy(layer, [x, *layer.inputs[1:]], channels_last=True)
+    return _channels_first(rewriter, result, layer.output)
 
 
 def _sink(rewriter: Rewriter, layer: Layer) -> Replacement:
@@ -112,6 +117,8 @@ def _last(values: Sequence[Any]) -> list[Any]:
 
 def _transposed(rewriter: Rewriter, x: Tensor, order: tuple[int, ...]) -> Tensor:
     """Integers are moved before they are dequantized, which leaves quantized operators whole."""
+    if x.value is not None:
+        return transposed_constant(rewriter, x, order)
     if dequantize := rewriter.producer(x, "DequantizeLinear"):
         stored = dequantize.operand(0)
         move = transposed if stored.value is None else transposed_constant

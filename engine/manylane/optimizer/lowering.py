@@ -8,6 +8,7 @@ from manylane.graph import Graph, Layer, Tensor, Unknown
 from manylane.optimizer.families import RESHAPES
 from manylane.optimizer.quantized import quantized_constant, transposed_constant
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
+from manylane.optimizer.shapes import reshaped
 
 _CHAINS = {"Max": "Max", "Mean": "Add", "Min": "Min", "Sum": "Add"}
 
@@ -86,12 +87,11 @@ def _product_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     flatten = rewriter.producer(product and product.operand(0), *RESHAPES)
     if not product or not flatten:
         return None
-    x, weights = flatten.operand(0), product.operand(1)
-    if weights.rank != 2 or x.dims[-1:] != weights.dims[:1]:
-        return None
-    if layer.output.dims != (*x.dims[:-1], weights.dims[1]):
+    weights, shape = product.operand(1), layer.output.dims
+    if weights.rank != 2 or shape[-1:] != weights.dims[1:]:
         return None
     if addition and addition.operand(1).dims not in ((), (1,), weights.dims[1:]):
         return None
+    x = reshaped(rewriter, flatten.operand(0), (*shape[:-1], weights.dims[0]))
     (result,) = rewriter.copy(product, [x, weights])
     return rewriter.copy(addition, [result, addition.operand(1)])[0] if addition else result

@@ -25,20 +25,19 @@ from manylane.optimizer.families import (
 )
 from manylane.optimizer.quantized import is_per_tensor
 
-_ROW_BY_ROW = {*SPATIAL, "ConvInteger", "GlobalLpPool", "LRN"} | {
-    f"ai.onnx.ml.{name}"
-    for name in (
-        *("Binarizer", "Imputer", "LinearClassifier", "LinearRegressor", "Normalizer", "Scaler"),
-        *("SVMClassifier", "SVMRegressor"),
-        *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
-    )
-}
+_ROW_BY_ROW = {*SPATIAL, "ConvInteger", "Forest", "GlobalLpPool", "LRN"}
 """These treat each index of their first input's first axis alone, given two axes or more."""
+
+_COUNT_SLOTS = {"ConstantOfShape": [0], "Expand": [1], "Reshape": [1], "Resize": [3]}
+"""Where a list of dimensions only says what shape the output has."""
 
 
 def prove_rows_independent(graph: Graph) -> None:
-    """Raises `UnsupportedError`, with the reason, unless axis 0 of every input and output is a
-    batch whose rows do not affect each other. The passes must have run."""
+    """Raises `UnsupportedError`, with the reason, if merging requests might change an answer.
+
+    Requests are joined along axis 0 of every input, and split along axis 0 of every output. The
+    passes must have run.
+    """
     proof = _Proof(graph)
     for layer in graph.layers:
         try:
@@ -145,7 +144,7 @@ class _Proof:
         if op in QUANTIZERS:
             return is_per_tensor(layer) or (axis != axis_of(layer) and layer.operand(1).rank == 1)
         match op:
-            case "LayerNormalization" | "RMSNormalization":
+            case "LayerNormalization" | "RMSNormalization" | "tflite.QuantizeRows":
                 return axis < axis_of(layer)
             case "CumSum":
                 return axis != layer.operand(1).array.item() % x.rank
@@ -157,7 +156,3 @@ class _Proof:
                 crops = "tf_crop_and_resize" in layer.attributes.values()
                 return before[axis] == after[axis] and not crops
         return False
-
-
-_COUNT_SLOTS = {"ConstantOfShape": [0], "Expand": [1], "Reshape": [1], "Resize": [3]}
-"""Where a list of dimensions only says what shape the output has."""
