@@ -75,11 +75,17 @@ def score(
     scale: float | None,
     softcap: float = 0.0,
 ) -> Scores:
-    raw = per_head_product(emit, query, emit("Transpose", key, perm=(0, 1, 3, 2)))
     if scale is None:
-        raw = emit("Div", raw, emit("Sqrt", emit.cast(emit.length(query, 3), raw.dtype)))
+        factor = emit("Pow", emit.cast(emit.length(query, 3), np.float64), -0.5)
     else:
-        raw = emit.scale(raw, scale)
+        factor = Tensor.constant(np.array(scale, np.float64))
+    keys = emit("Transpose", key, perm=(0, 1, 3, 2))
+    if query.dtype.itemsize < 4:
+        # In 16 bits the product could overflow before it is scaled.
+        root = emit.cast(emit("Sqrt", factor), query.dtype)
+        raw = per_head_product(emit, emit("Mul", query, root), emit("Mul", keys, root))
+    else:
+        raw = emit("Mul", per_head_product(emit, query, keys), emit.cast(factor, query.dtype))
     capped = emit.scale(emit("Tanh", emit("Div", raw, softcap)), softcap) if softcap else raw
     # The biases are summed first, since they are smaller than the scores.
     given = [bias for bias in biases if bias is not None]

@@ -33,9 +33,9 @@ class Emitter:
     and an int, or a list of ints, a constant of int64.
     """
 
-    def __init__(self, name: str, outputs: Sequence[str]) -> None:
+    def __init__(self, name: str, outputs: Sequence[str], certain: bool) -> None:
         self.layers: list[Layer] = []
-        self._name, self._outputs = name, outputs
+        self._name, self._outputs, self._certain = name, outputs, certain
 
     def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> Tensor:
         return self.several(1, op, *inputs, **attributes)[0]
@@ -44,7 +44,9 @@ class Emitter:
         tensors = [each for each in inputs if isinstance(each, Tensor)]
         operands = [_as_tensor(each, tensors) for each in inputs]
         name = f"{self._name}/{op}_{len(self.layers)}"
-        layer = make_layer(op, operands, attributes, outputs=count, name=name)
+        layer = make_layer(
+            op, operands, attributes, outputs=count, name=name, certain=self._certain
+        )
         layer.sources = (self._name,)
         self.layers.append(layer)
         return layer.outputs
@@ -100,9 +102,10 @@ def expand(
     *,
     outputs: Sequence[str],
     name: str = "",
+    certain: bool = True,
 ) -> tuple[list[Layer], list[Tensor | None]]:
     """The layers that stand for a composite, and a tensor for each of `outputs` that has a name."""
-    definition, emit = COMPOSITES[op], Emitter(name, outputs)
+    definition, emit = COMPOSITES[op], Emitter(name, outputs, certain)
     node = Layer(op, list(inputs), [], definition.defaults | dict(attributes), name)
     while node.inputs and node.inputs[-1] is None:
         node.inputs.pop()

@@ -117,7 +117,6 @@ def label_encoder(
     emit: Emitter,
     x: Tensor,
     *,
-    classes_strings: Strings = (),
     default_float: float = -0.0,
     default_int64: int = -1,
     default_string: str = "_Unused",
@@ -131,13 +130,8 @@ def label_encoder(
     values_strings: Strings = (),
     values_tensor: Array | None = None,
 ) -> Tensor:
-    """`classes_strings` is the first version's way to map between strings and their positions."""
-    if classes_strings:
-        keys, values = np.array(classes_strings, object), np.arange(len(classes_strings))
-        keys, values = (keys, values) if x.dtype == np.object_ else (values, keys)
-    else:
-        keys = _given(keys_tensor, keys_floats, keys_int64s, keys_strings)
-        values = _given(values_tensor, values_floats, values_int64s, values_strings)
+    keys = _given(keys_tensor, keys_floats, keys_int64s, keys_strings)
+    values = _given(values_tensor, values_floats, values_int64s, values_strings)
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
     last = np.array(default if default_tensor is None else default_tensor, values.dtype)
     return emit("Lookup", x, keys=keys, values=np.append(values, last))

@@ -133,7 +133,7 @@ def suppression_shape(boxes: Tensor, scores: Tensor, *settings: Tensor | None, *
     return unknown(), 3
 
 
-@operator("NonMaxSuppression", shape=suppression_shape, dtype=always(np.int64))
+@operator("NonMaxSuppression", outline=suppression_shape, dtype=always(np.int64))
 def non_max_suppression(
     boxes: Array,
     scores: Array,

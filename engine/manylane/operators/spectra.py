@@ -25,7 +25,7 @@ def _check_parts(x: Tensor, *allowed: int) -> None:
 
 
 def _numbers(x: Array) -> Array:
-    x = x.astype(np.float64)
+    x = widen(x)
     return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
 
 

@@ -37,7 +37,7 @@ def string_concat(a: Array, b: Array) -> Array:
 
 @operator(
     "StringSplit",
-    shape=lambda x, **_: [(*x.dims, unknown()), x.dims],
+    outline=lambda x, **_: [(*x.dims, unknown()), x.dims],
     dtype=lambda x, **_: [_strings(x), np.int64],
 )
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
@@ -51,7 +51,7 @@ def normalizer_shape(x: Tensor, *, stopwords: Sequence[str], **_: Any) -> Shape:
     return (*x.dims[:-1], unknown()) if stopwords else x.dims
 
 
-@operator("StringNormalizer", shape=normalizer_shape, dtype=_strings)
+@operator("StringNormalizer", outline=normalizer_shape, dtype=_strings)
 def string_normalizer(
     x: Array,
     *,
@@ -129,5 +129,5 @@ def tf_idf(
     if mode == "IDF":
         y = np.minimum(y, 1)
     if mode != "TF" and weights:
-        y *= np.array(weights, np.float32)
+        y[:, list(ngram_indexes)] *= np.array(weights, np.float32)
     return y.reshape(*x.shape[:-1], y.shape[1])
