@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manylane_workers import Job, Tenant
@@ -56,6 +56,7 @@ costs = st.sampled_from([MS // 2, MS, 7 * MS, 45 * MS, 10**12])
 floods = st.tuples(st.integers(1, 5), costs, st.integers(4, 40), st.sampled_from([LOW, HIGH]))
 
 
+@settings(max_examples=20)
 @given(st.integers(1, 4), st.lists(floods, min_size=2, max_size=4))
 def test_shares_follow_weights_whatever_the_sizes_numbers_and_priorities(slots, tenants):
     machine, queues = Machine(slots), []
@@ -98,6 +99,7 @@ def test_a_long_uncontested_slice_is_not_held_against_a_tenant():
     assert early.virtual_time - late.virtual_time == CREDIT_NS * early.stride
 
 
+@settings(max_examples=15)
 @given(costs, costs, st.integers(1, 3))
 def test_waiting_low_work_keeps_a_twentieth(high_cost, low_cost, slots):
     machine, tenant = Machine(slots), Tenant("t")

@@ -156,7 +156,9 @@ class FairPolicy:
             for sibling in tenant.queues:
                 if sibling in self.ready:
                     sibling.owed_ns += cpu_ns * RESERVED_SHARE
-            queue.owed_ns = max(0.0, queue.owed_ns - cpu_ns)
+            queue.owed_ns -= cpu_ns
+            if not any(higher in self.ready for higher in tenant.queues[queue.priority + 1 :]):
+                queue.owed_ns = max(0.0, queue.owed_ns)  # It has kept nobody waiting.
 
     def outranks(self, first: Queue, second: Queue) -> bool:
         """Whether `first` is so far ahead in line that it should interrupt `second`."""
