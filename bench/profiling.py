@@ -73,11 +73,12 @@ def take_turns(network, inputs, rounds, runs):
     for _ in range(rounds):
         for mode in order.sample(list(turns), len(turns)):
             network.profiler.enabled = mode == "on"
-            network.run(
-                inputs
-            )  # Its event is delivered during the timed runs, as the last's is not.
+            # Events are delivered late, so a turn is timed once the last turn's have gone and
+            # its own are flowing.
+            settled = time.perf_counter() + 2 * LINGER_SECONDS
+            while time.perf_counter() < settled:
+                network.run(inputs)
             turns[mode].append(timeit.timeit(lambda: network.run(inputs), number=runs) / runs)
-            time.sleep(2 * LINGER_SECONDS)  # Or the last event would be charged to the next turn.
     return turns
 
 
@@ -156,7 +157,7 @@ def main():
     command.add_argument("--shape", action="append", help="as in `manylane run`")
     command.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     command.add_argument("--rounds", type=int, default=40)
-    command.add_argument("--runs", type=int, default=5, help="per turn")
+    command.add_argument("--runs", type=int, default=10, help="per turn")
     command.set_defaults(measure=overhead)
     command = commands.add_parser("memory")
     command.add_argument("--runs", type=int, default=1_000_000)

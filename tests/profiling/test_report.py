@@ -66,6 +66,7 @@ def test_two_cores_double_the_compute_limit():
         ('{"event": "db.migrated", "schema": 7}\n["schema"]\n', 0, {"not from Manylane": 2}),
         ("2026-01-01T00:00:00Z stdout F " + LINE, 1, {}),
         (LINE.replace('"event"', '"message"'), 1, {}),
+        (LINE.replace('"id": 1', '"id": 1.0'), 1, {}),
         (LINE.strip() + LINE, 2, {}),
         (LINE + LINE[:-9], 1, {"damaged or cut short": 1}),
         (LINE[: LINE.index("dense") + 2] + LINE, 1, {"damaged or cut short": 1}),
@@ -73,7 +74,7 @@ def test_two_cores_double_the_compute_limit():
         (LINE.replace('"schema": 1', '"schema": 2'), 0, {"of a newer schema": 1}),
         ('{"schema":' * 50_000 + "\n" + LINE, 1, {"damaged or cut short": 1}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_lines_as_they_really_are(text, events, skipped):
     report, _, _ = digest([text])

@@ -87,8 +87,9 @@ def _show(result: Row, top: int) -> None:
     for network in result["networks"][:top]:
         title = f"Layers of {tables.network_title(network)}"
         terminal.show_table(tables.layers(title, network["layers"], top))
-    for table in (tables.slowest_requests, tables.incidents, tables.errors):
-        terminal.show_table(table(result, top))
+    terminal.show_table(tables.slowest_requests(result, top, wide=False))
+    terminal.show_table(tables.incidents(result, top))
+    terminal.show_table(tables.errors(result, top))
     if not result["slowest_requests"]:
         terminal.show()
         terminal.show("No request was profiled. For times, load with profiling=True.")

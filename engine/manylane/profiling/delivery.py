@@ -22,7 +22,7 @@ from manylane.profiling.records import new_id
 SCHEMA = 1
 CAPACITY = 16_384
 """Events that may wait. One with many layers counts as several."""
-LINGER_SECONDS = 0.004
+LINGER_SECONDS = 0.02
 
 Fields: TypeAlias = dict[str, Any]
 Level: TypeAlias = Literal["info", "warning"]
@@ -87,7 +87,8 @@ class EventQueue:
         closed = False
         while not closed:
             self._wake.wait()
-            # An event arrives just as its caller wakes up and wants the GIL. Keep out of the way.
+            # An event arrives just as its caller wakes up and wants the GIL, so keep out of the
+            # way. Events that are then rendered together also share one wake-up and a warm cache.
             self._closed.wait(LINGER_SECONDS)
             self._wake.clear()
             closed = self._closed.is_set()

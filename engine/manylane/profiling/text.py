@@ -29,7 +29,7 @@ def duration(microseconds: float) -> str:
         return f"{microseconds:.3g} µs" if microseconds >= 0.1 else "0"
     if microseconds < 999_500:
         return f"{microseconds / 1e3:.3g} ms"
-    return f"{microseconds / 1e6:,.2f} s"
+    return f"{microseconds / 1e6:.3g} s" if microseconds < 1e8 else f"{microseconds / 1e6:,.0f} s"
 
 
 def size(nbytes: float) -> str:

@@ -80,12 +80,13 @@ def roofline_chart(network: Row, color: str) -> str:
         f'<text x="50" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>'
         for tick in y.ticks
     ]
+    cores = "one core" if network["cores"] < 1.05 else f"{network['cores']:.1f} cores"
     start = y(x.ticks[0] * bandwidth)
     slope = math.degrees(math.atan2(y(peak) - start, x(ridge) - 56))
     parts.append(
         f'<path class="roof" d="M56 {start}L{x(ridge)} {y(peak)}H{_WIDTH - 16}"/>'
         f'<text class="name" x="{_WIDTH - 18}" y="{y(peak) - 14}" text-anchor="end">'
-        f"{peak:,.0f} GFLOP/s on {network['cores']:.1f} cores</text>"
+        f"{peak:,.0f} GFLOP/s on {cores}</text>"
         f'<text class="name" transform="translate(56 {start}) rotate({slope:.1f})" x="24" y="-8">'
         f"memory, {bandwidth:,.0f} GB/s</text>"
         f'<text x="{_WIDTH / 2 + 20}" y="326" text-anchor="middle">operations per byte</text>'

@@ -21,6 +21,7 @@ MAX_SLICES = 20_000
 _MAX_LANES = 64
 _MAX_NETWORKS = 12
 _MAX_ROWS = 50
+_MAX_PATH = 40
 _COLORS = ("#3b7dd8", "#f08a24", "#2aa876", "#d6508f", "#8b63d9", "#c9a400", "#1fa9c4", "#d9503f")
 _OTHER_COLOR = "#8a93a3"
 
@@ -153,7 +154,7 @@ def _layers_section(network: Row, colors: Mapping[str, str]) -> str:
     chart = roofline_chart(network, color)
     if chart:
         chart += (
-            '<p class="note">A circle is a layer, and its area is its share of the time. Integer '
+            '<p class="note">A circle is a layer, and its size shows its share of the time. Integer '
             "arithmetic, and data that stays in cache, can pass the limits.</p>"
         )
     table = _table(tables.layers("", network["layers"], 12))
@@ -186,6 +187,8 @@ def _table(table: Table) -> str:
 
 
 def _cell(kind: str, value: object) -> str:
-    text = escape(value)
-    tooltip = f' title="{text}"' if len(text) > 24 else ""
-    return f'<td class="{kind}"{tooltip}>{text}</td>'
+    text = str(value)
+    tooltip = f' title="{escape(text)}"' if len(text) > 24 else ""
+    if len(text) > _MAX_PATH and "/" in text and " " not in text:
+        text = f"…{text[-_MAX_PATH:]}"  # Layers that are named by a path differ at its end.
+    return f'<td class="{kind}"{tooltip}>{escape(text)}</td>'

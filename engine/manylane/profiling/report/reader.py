@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
@@ -64,7 +64,7 @@ class Request:
     batch: int
     slowest_layer: str
     slices: list[Slice]
-    layers: tuple[tuple[int, str, str, str], ...]
+    layers: tuple[Layer, ...]
     figures: Array
 
     @property
@@ -176,9 +176,6 @@ def _event(fields: dict[str, Any]) -> LogEvent | None:
 def _request(fields: dict[str, Any]) -> Request:
     submitted_us = _number(fields["submitted_us"])
     layers = fields.get("layers", ())
-    keys = tuple(map(_layer_key, layers))
-    if not set(map(type, chain.from_iterable(keys))) <= {int, str}:
-        raise TypeError("a layer's id, name, op and backend are numbers or text")
     figures = np.array([(x["time_us"], x["operations"], x["bytes"]) for x in layers], np.float64)
     if figures.shape[1:] not in ((), (3,)) or not ((figures >= 0) & (figures < _MAX_NUMBER)).all():
         raise ValueError("a layer's figure is out of range")
@@ -204,9 +201,15 @@ def _request(fields: dict[str, Any]) -> Request:
             )
             for part in fields["slices"]
         ],
-        layers=keys,
+        layers=_layers(tuple(map(_layer_key, layers))),
         figures=figures,
     )
+
+
+@lru_cache(maxsize=16)
+def _layers(keys: tuple[tuple[Any, ...], ...]) -> tuple[Layer, ...]:
+    """Each run of a network repeats its layers, so they are checked once."""
+    return tuple(Layer(int(_number(number)), *map(_text, texts)) for number, *texts in keys)
 
 
 def _machine(fields: Any) -> Machine | None:

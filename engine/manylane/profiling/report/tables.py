@@ -61,7 +61,7 @@ def layers(title: str, rows: Sequence[Row], top: int) -> Table:
     return Table(title, columns[:width], [row[:width] for row in cells], _more(rows, top, "layer"))
 
 
-def slowest_requests(report: Row, top: int) -> Table:
+def slowest_requests(report: Row, top: int, *, wide: bool = True) -> Table:
     times = ("total_us", "queue_us", "planning_us", "run_us", "preempted_us")
     cells = [
         (
@@ -69,11 +69,14 @@ def slowest_requests(report: Row, top: int) -> Table:
             row["tenant"],
             row["network"],
             *(duration(row[key]) for key in times),
+            row["slowest_layer"],
         )
         for row in report["slowest_requests"][:top]
     ]
     columns = ("Run", "Tenant", "Network", ">Total", ">Queue", ">Plan", ">Run", ">Paused")
-    return Table("Slowest requests", columns, cells)
+    if wide:
+        return Table("Slowest requests", (*columns, "Slowest layer"), cells)
+    return Table("Slowest requests", columns, [row[:-1] for row in cells])
 
 
 def errors(report: Row, top: int) -> Table:

@@ -78,7 +78,7 @@ class NetworkUsage(Usage):
         self.name = name
         self.tenant = tenant
         self.machine: Machine | None = None
-        self.versions: dict[object, LayerTotals] = {}
+        self.versions: dict[tuple[Layer, ...], LayerTotals] = {}
         """By list of layers, which a replacement changes."""
         self.busy_us = 0.0
         self.working_us = 0.0
@@ -187,8 +187,7 @@ class Totals:
                 self._runs_without_room += 1
                 return
             self._layer_count += len(request.layers)
-            layers = [Layer(key[0], *map(str, key[1:])) for key in request.layers]
-            totals = network.versions[request.layers] = LayerTotals(layers)
+            totals = network.versions[request.layers] = LayerTotals(request.layers)
         totals.add(request.figures[:, 0] * 1e3, request.figures[:, 1:])
         # Merged requests each report the whole run's time, and their own part of its CPU time.
         network.busy_us += request.cpu_us * request.batch

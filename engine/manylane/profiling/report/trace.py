@@ -68,7 +68,7 @@ def _spans(event: LogEvent, request: Request) -> Iterator[dict[str, Any]]:
 def _layer_spans(request: Request) -> Iterator[dict[str, Any]]:
     """Logs hold layers' durations, not their starts, so they are laid end to end."""
     parts = [("planning", "", request.planning_us)] + [
-        (str(op), name, time_us)
+        (op, name, time_us)
         for (_, name, op, _), (time_us, _, _) in zip(
             request.layers, request.figures.tolist(), strict=True
         )
