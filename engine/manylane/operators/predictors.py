@@ -68,6 +68,9 @@ def probit(x: Array) -> Array:
 def linear_scores(
     emit: Emitter, x: Tensor, coefficients: Floats, intercepts: Floats, count: int
 ) -> Tensor:
+    if x.shape and isinstance(features := x.shape[-1], int):
+        # ONNX Runtime drops any surplus, and its own sample model has some.
+        coefficients = coefficients[: count * features]
     divide_evenly(len(coefficients), count, "the coefficients")
     weights = np.array(coefficients, np.float32).reshape(count, -1).T.copy()
     y = emit("MatMul", as_rows(emit, x), weights)
