@@ -64,18 +64,20 @@ def classify(name, images):
     return [outputs[0] for outputs in checks.run(zoo.path(name), *(x[None] for x in images))]
 
 
-@pytest.mark.parametrize(
-    ("name", "size"),
-    [
-        ("coral_mobilenetv1_025_128_uint8.tflite", 128),
-        ("coral_mobilenetv2_224_uint8.tflite", 224),
-        ("coral_mobilenetv2_224_int8.tflite", 224),
-    ],
-)
-def test_imagenet_labels(name, size):
-    results = classify(name, [checks.picture(file, size) for file in checks.PHOTOGRAPHS])
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+def test_imagenet_labels(kind):
+    name = f"coral_mobilenetv2_224_{kind}.tflite"
+    results = classify(name, [checks.picture(file, 224) for file in checks.PHOTOGRAPHS])
     for scores, word in zip(results, checks.PHOTOGRAPHS.values(), strict=True):
         assert word in checks.imagenet_label(scores)
+
+
+def test_the_smallest_imagenet_model_knows_the_animals():
+    """It takes the hot dog for a gecko, in LiteRT too."""
+    images = [checks.picture(file, 128) for file in ("parrot.jpg", "cat.bmp")]
+    parrot, cat = classify("coral_mobilenetv1_025_128_uint8.tflite", images)
+    assert "macaw" in checks.imagenet_label(parrot)
+    assert "cat" in checks.imagenet_label(cat)
 
 
 def test_person_detection():

@@ -44,9 +44,8 @@ def while_(
 
     inner = emit.nested()
     carried = [parameter(tensor) for tensor in initial]
-    for tensor, output in zip(carried, emit.outputs, strict=True):
-        if tensor.shape != output.shape:  # it may change from one iteration to the next
-            tensor.shape = tuple(unknown() if dim is None else dim for dim in output.shape) or None
+    for tensor in carried:  # its size may change from one iteration to the next
+        tensor.shape = tensor.shape and tuple(unknown() for _ in tensor.shape)
     updated = inner.inline(body_index, carried)
     counters = [
         Tensor("iteration", np.dtype(np.int64), ()),

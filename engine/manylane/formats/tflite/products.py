@@ -66,22 +66,16 @@ def real_bias(emit: Emitter, bias: Tensor | None, x: Tensor, weights: Tensor) ->
     """An integer bias is added to the sum of integer products, and so has that sum's scale."""
     if bias is None or bias.dtype.kind == "f":
         return bias
-    if x.quantization is None or x.quantization.axis is not None:
-        raise ModelError("its bias is of integers, and its input does not have one scale")
-    return scale_bias(emit, bias, np.float32(x.quantization.scale) * weight_scales(weights))
-
-
-def scale_bias(emit: Emitter, bias: Tensor, scale: Array) -> Tensor:
-    scale = np.asarray(scale, np.float32)
+    scale = np.asarray(scales_of(x).reshape(()) * scales_of(weights))
     if bias.dtype != np.int32:
         return emit.raw("Mul", emit.cast(bias, np.float32), scale)
     return emit.raw("DequantizeLinear", bias, scale, np.zeros(scale.shape, np.int32), axis=0)
 
 
-def weight_scales(weights: Tensor) -> Array:
-    if weights.quantization is None:
-        raise ModelError(f"its weights are of type {weights.dtype}, and have no scale")
-    return np.array(weights.quantization.scale, np.float32)
+def scales_of(x: Tensor) -> Array:
+    if x.quantization is None:
+        raise ModelError(f"its operand {x.name!r} has no scale")
+    return np.array(x.quantization.scale, np.float32)
 
 
 def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
@@ -104,7 +98,7 @@ def integer_product(
         raise UnsupportedError("weights with scales along an axis that is summed")
     rows, scales, zeros = quantize_rows(emit, x, asymmetric, axis)
     sums = emit.raw(op, rows, signed(weights), zeros if asymmetric else None, **attributes)
-    scales = emit.raw("Mul", scales, weight_scales(weights))
+    scales = emit.raw("Mul", scales, scales_of(weights))
     return emit.raw("Mul", emit.cast(sums, np.float32), scales)
 
 

@@ -13,7 +13,7 @@ from manylane.formats.tflite.products import (
     is_dynamic_range,
     quantize_rows,
     real_bias,
-    weight_scales,
+    scales_of,
 )
 from manylane.graph import Tensor
 
@@ -32,7 +32,7 @@ def conv_2d(
 ) -> Tensor:
     group = emit.extent(x, 3) // emit.extent(weights, 3)
     # LiteRT gives dynamic-range inputs a zero point only where the channels' scales differ.
-    asymmetric = is_dynamic_range(x, weights) and bool(np.ptp(weight_scales(weights)))
+    asymmetric = is_dynamic_range(x, weights) and bool(np.ptp(scales_of(weights)))
     return _convolve(emit, x, emit.transpose(weights, 0, 3, 1, 2), bias, group, asymmetric, options)
 
 
@@ -60,7 +60,7 @@ def _convolve(
     asymmetric: bool,
     options: dict[str, int],
 ) -> Tensor:
-    attributes = _sliding(emit, options) | {"group": group, "channels_last": True}
+    attributes = _sliding(emit, options) | {"group": group}
     attributes["auto_pad"] = auto_pad(options.get("padding", SAME))
     if is_dynamic_range(x, weights):
         y = integer_product(
@@ -77,6 +77,7 @@ def _sliding(emit: Emitter, options: dict[str, int]) -> dict[str, Any]:
     return {
         "strides": tuple(options.get(f"stride_{axis}", 0) for axis in axes),
         "dilations": tuple(options.get(f"dilation_{axis}", 1) for axis in axes),
+        "channels_last": True,
     }
 
 
@@ -117,7 +118,7 @@ def _spread(
     options: dict[str, int],
 ) -> Tensor:
     """A transposed convolution: the full result, cut or extended to the size that is asked for."""
-    attributes = _sliding(emit, options) | {"channels_last": True}
+    attributes = _sliding(emit, options)
     strides, bias = attributes["strides"], real_bias(emit, bias, x, weights)
     spans = emit(
         "Add", emit("Mul", emit("Sub", emit.dims(weights, 2), 1), attributes["dilations"]), 1
@@ -183,7 +184,7 @@ def resize(
         raise UnsupportedError("align_corners together with half_pixel_centers")
     mode = "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
     operands = x, None, None, emit.cast(size)
-    attributes = {"axes": (1, 2), "coordinate_transformation_mode": mode}
+    attributes: dict[str, Any] = {"axes": (1, 2), "coordinate_transformation_mode": mode}
     if emit.operation.kind == "RESIZE_BILINEAR":
         return emit("Resize", *operands, mode="linear", **attributes)
     rounding = "floor" if mode == "asymmetric" else "round_prefer_ceil"

@@ -17,6 +17,9 @@ from manylane.graph.dims import symbol, unknown
 from manylane.limits import MAX_LAYERS, MAX_NESTING
 from manylane.operators import blame
 
+_OPERANDS_PER_LAYER = 8
+"""An operator with many operands counts as several towards the limit on layers."""
+
 
 class Frame:
     """One use of a subgraph: what each of its tensors holds so far."""
@@ -116,7 +119,7 @@ class Translator:
     def _run(self, frame: Frame) -> None:
         for operation in frame.subgraph.operations:
             # Counted as they are met, since subgraphs that call each other multiply.
-            self._work += max(len(operation.outputs), 1)
+            self._work += 1 + len(operation.inputs + operation.outputs) // _OPERANDS_PER_LAYER
             if self._work > MAX_LAYERS:
                 raise ModelError(f"the model is past the limit of {MAX_LAYERS:,} layers")
             try:
