@@ -112,6 +112,8 @@ def memory(arguments, folder):
                 network.run(TINY_INPUT)
             readings.append(resident_megabytes())
         profiled = network.profiler.summary()[0].count
+        dropped = runtime.statistics().dropped_events
+    print(f"{dropped:,} events came too fast for the logger and were dropped")
     print(f"{profiled:,} profiled runs; resident MB:", *(f"{each:.1f}" for each in readings))
     return verdict("growth after the first fifth", readings[-1] - readings[1], 2, "MB")
 

@@ -97,6 +97,7 @@ def test_real_models_agree_with_the_reference_at_every_layer(manylane, name):
         ("run small.onnx --log small.onnx", 2, "cannot also be written"),
         ("run small.onnx --log absent/log", 1, "No such file"),
         ("inspect small.onnx --shape x=3", 1, "expected ['n', 4], got [3]"),
+        ("inspect small.onnx --precision half", 2, "bfloat16"),
         ("warm absent.onnx", 1, "does not exist"),
         ("report absent.jsonl", 1, "No such file"),
         ("report small.onnx", 1, "found no events"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ DEFAULT_BACKENDS = "cpu,reference"
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Backends = Annotated[str, typer.Option(metavar="A,B", help="Backends, in order of preference.")]
-Precision = Annotated[str, typer.Option(help="float32 or bfloat16.")]
+Precision = Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of the arithmetic.")]
 Signature = Annotated[str | None, typer.Option(help="Which signature of a TFLite model to use.")]
 Threads = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Cores to use. By default, all.")

@@ -38,9 +38,9 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Sum up logs by tenant, network and layer."""
-    if not logs and sys.stdin.isatty():
-        raise UsageError("give a log file, or pipe a log to standard input")
     logs = logs or [STANDARD_INPUT]
+    if STANDARD_INPUT in logs and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("give a log file, or pipe a log to standard input")
     options.refuse_overwriting([html, trace], logs)
     reader, totals, timeline = LogReader(), Totals(), Timeline()
     with ExitStack() as stack:
@@ -67,10 +67,11 @@ def report(
 def _events(reader: LogReader, logs: Sequence[str]) -> Iterator[LogEvent]:
     for log in logs:
         with terminal.progress() as bars, ExitStack() as stack:
-            file = sys.stdin.buffer
-            if log != STANDARD_INPUT:
+            if log == STANDARD_INPUT:
+                file, size = sys.stdin.buffer, None
+            else:
                 file = stack.enter_context(Path(log).open("rb"))
-            size = Path(log).stat().st_size if log != STANDARD_INPUT and file.seekable() else None
+                size = Path(log).stat().st_size if file.seekable() else None
             task = bars.add_task(f"Reading {printable(log)}", total=size)
             text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
             stack.callback(text.detach)

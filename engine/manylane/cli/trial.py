@@ -108,7 +108,12 @@ class Trial:
         )
         self.network.profiler.disable()
         start = time.perf_counter()
-        outputs = await self.network.infer(self._inputs)
+        try:
+            outputs = await self.network.infer(self._inputs)
+        except ml.InputError as error:
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in self._inputs.items())
+            advice = f"{self.name} was given {shapes}; --input and --shape change that"
+            raise ml.InputError(f"{error}\n{advice}") from error
         self._figures["first_run_us"] = (time.perf_counter() - start) * 1e6
         self._outputs = tensors.plain_arrays(outputs)
         self.network.profiler.enabled = settings.profile

@@ -23,6 +23,7 @@ SCHEMA = 1
 CAPACITY = 16_384
 """Events that may wait. One with many layers counts as several."""
 LINGER_SECONDS = 0.02
+_BUSY_SECONDS = 0.0005
 
 Fields: TypeAlias = dict[str, Any]
 Level: TypeAlias = Literal["info", "warning"]
@@ -95,17 +96,19 @@ class EventQueue:
             self._drain()
 
     def _drain(self) -> None:
-        last_report = time.monotonic()
+        last_report = last_pause = time.monotonic()
         while self._events:
             event = self._events.popleft()
             self._send_or_count(event)
             with self._lock:
                 self._load -= event.weight
-            if time.monotonic() - last_report > 1:
+            now = time.monotonic()
+            if now - last_report > 1:
                 self._report_drops()
-                last_report = time.monotonic()
-            if self._events and not self._closed.is_set():
+                last_report = now
+            if now - last_pause > _BUSY_SECONDS:
                 time.sleep(0)  # Otherwise a worker waits 5 ms for the GIL behind a backlog.
+                last_pause = time.monotonic()
         self._report_drops()
 
     def _send_or_count(self, event: Event) -> None:
