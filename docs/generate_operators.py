@@ -43,8 +43,8 @@ Opsets {oldest} to {newest}, each with its own meaning.
 ## ONNX Runtime's operators
 
 The `com.microsoft` domain, and `SimplifiedLayerNormalization` in the default one. The weights of
-`MatMulNBits`, `GatherBlockQuantized` and `DynamicQuantizeLSTM` are decoded to floats at load, and
-take the memory of floats.
+`MatMulNBits`, `MatMulBnb4`, `GatherBlockQuantized` and `DynamicQuantizeLSTM` are decoded to floats
+at load, and take the memory of floats.
 
 {microsoft}
 
@@ -94,9 +94,11 @@ def in_standard(domain: str) -> set[str]:
 
 def page() -> str:
     prefix = "com.microsoft."
-    microsoft = {op.removeprefix(prefix) for op in COMPOSITES if op.startswith(prefix)}
-    own = {op for op in OPERATORS if "." not in op or op.startswith(("tflite.", "mediapipe."))}
-    builtins = set(BUILTINS.values()) - {"CUSTOM"}
+    microsoft = {
+        op.removeprefix(prefix) for op in (*COMPOSITES, *OPERATORS) if op.startswith(prefix)
+    }
+    own = {op for op in OPERATORS if "." not in op or op.startswith("tflite.")}
+    builtins = set(BUILTINS.values()) - {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
     return TEMPLATE.format(
         oldest=OLDEST_OPSET,
         newest=NEWEST_OPSETS[""],
@@ -104,7 +106,7 @@ def page() -> str:
         classical=table("ai.onnx.ml", in_standard("ai.onnx.ml")),
         microsoft=table("com.microsoft", microsoft),
         builtins=listed(builtins & TRANSLATIONS.keys()),
-        custom=listed(TRANSLATIONS.keys() - builtins),
+        custom=listed(name.removeprefix("CUSTOM:") for name in TRANSLATIONS.keys() - builtins),
         missing_builtins=listed(builtins - TRANSLATIONS.keys()),
         own=table("", own - in_standard("")),
     )

@@ -1,6 +1,7 @@
 """The ai.onnx.ml operators, and those on text."""
 
 import numpy as np
+import onnx
 import pytest
 
 from manylane import ModelError
@@ -143,3 +144,34 @@ def test_counting_words():
     pool = {"pool_strings": list("ababca"), "ngram_counts": [0, 2], "ngram_indexes": [3, 0, 1, 2]}
     for mode in ("TF", "IDF", "TFIDF"):
         check("TfIdfVectorizer", text, mode=mode, weights=numbers(4), **settings, **pool)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2, "mark": 0},
+        {"separators": [" ", "(,|;)"], "mincharnum": 1, "mark": 1},
+        {"separators": [""], "mincharnum": 1, "mark": 0},
+    ],
+)
+def test_tokenizer(rule):
+    text = Fed(np.array(["a quick,brown  fox", "naïve; ok"], object))
+    check("com.microsoft.Tokenizer", text, pad_value="#", **rule)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "expected"),
+    [
+        ("DictVectorizer", {"int64_vocabulary": [3, 7, 1]}, [[2.5, 0, 4]]),
+        ("CastMap", {}, [[4, 2.5]]),
+        ("CastMap", {"map_form": "SPARSE", "max_map": 5, "cast_to": "TO_INT64"}, [[0, 4, 0, 2, 0]]),
+    ],
+)
+def test_maps(op, attributes, expected):
+    model = onnx.load_from_string(one_node(f"ai.onnx.ml.{op}", [X], **attributes)[0])
+    values = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+    model.graph.input[0].type.CopyFrom(
+        onnx.helper.make_map_type_proto(onnx.TensorProto.INT64, values)
+    )
+    (y,) = run(model.SerializeToString(), {"x0": {3: 2.5, 1: 4.0}})
+    assert y.tolist() == expected

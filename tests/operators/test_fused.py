@@ -167,6 +167,19 @@ def test_few_bit_weights(bits):
     microsoft("GatherBlockQuantized", *table, bits=bits, block_size=16)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_bitsandbytes_weights(quant_type):
+    sizes = {"K": 32, "N": 6, "block_size": 64, "quant_type": quant_type}
+    microsoft("MatMulBnb4", X, codes(np.uint8, 96), abs(normal(3)), **sizes)
+
+
+def test_quantized_embeddings():
+    words, segments = (Fed(codes(np.int32, 2, 5, low=0, high=n), (0, 1)) for n in (20, 2))
+    tables = [codes(np.uint8, *shape) for shape in ((20, 32), (9, 32), (2, 32), (32,), (32,))]
+    parameters = *np.float32([0.01, 0.02, 0.03, 0.04, 0.05]), *np.uint8([99, 110, 120, 130, 140])
+    microsoft("QEmbedLayerNormalization", words, segments, *tables, None, *parameters, outputs=2)
+
+
 def test_what_an_expansion_lacks_is_refused():
     with pytest.raises(UnsupportedError, match="do_rotary"):
         run(*one_node("com.microsoft.Attention", [X, normal(32, 96)], num_heads=4, do_rotary=1))

@@ -38,8 +38,7 @@ def test_activations_take_their_parameters_in_turn():
 
 
 def test_dynamic_quantize_lstm():
-    """ONNX Runtime also rounds the input and the state to 8 bits, which is the difference."""
     w, r = (codes(np.int8, 1, rows, 24, low=-60, high=60) for rows in (4, 6))
     parameters = abs(normal(1, 24)) / 200, np.zeros((1, 24), np.int8), f32(0.01), np.int8([3])
     inputs = X, w, r, normal(1, 48), None, None, None, None, *parameters
-    check("com.microsoft.DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=6, tolerance=1e-2)
+    check("com.microsoft.DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=6)

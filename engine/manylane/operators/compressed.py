@@ -12,7 +12,11 @@ from manylane.graph import Array, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.operands import expect_positive, expect_rank
+from manylane.operators.predictors import probit
 from manylane.operators.recurrent import Direction, Floats
+
+_FLOAT4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
+"""What the codes of bitsandbytes' FP4 stand for."""
 
 
 def _codes(packed: Array, bits: int) -> Array:
@@ -56,6 +60,36 @@ def matmul_n_bits(
     return emit.add(emit("MatMul", x, np.ascontiguousarray(weights.T, x.dtype)), bias)
 
 
+@composite("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    emit: Emitter,
+    x: Tensor,
+    packed: Tensor,
+    maxima: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: Literal[0] = 0,
+    transB: Literal[1] = 1,
+) -> Tensor:
+    expect_positive(K=K, N=N, block_size=block_size)
+    if packed.size != -(-N * K // 2) or maxima.size != -(-N * K // block_size):
+        raise ModelError(f"its weights and scales do not fit K={K}, N={N} and their block size")
+    highest_first = _codes(packed.array.reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
+    weights = (_normal_float4() if quant_type else _FLOAT4).astype(np.float32)[highest_first]
+    weights *= widen(maxima.array).ravel()[np.arange(N * K) // block_size]
+    return emit("MatMul", x, np.ascontiguousarray(weights.reshape(N, K).T, x.dtype))
+
+
+def _normal_float4() -> Array:
+    """The sixteen values of QLoRA's NF4: evenly spaced quantiles of a normal distribution."""
+    top = 1 - (1 / 30 + 1 / 32) / 2
+    values = probit(np.r_[np.linspace(1 - top, 0.5, 8), np.linspace(0.5, top, 9)[1:]])
+    return values / values[-1]
+
+
 @composite("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(
     emit: Emitter,
@@ -96,7 +130,6 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> Results:
-    """The input and the state are not quantized on the way, which is only more exact."""
     *usual, w_scale, w_zero, r_scale, r_zero = inputs
 
     def decoded(codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> Array:
@@ -108,7 +141,7 @@ def dynamic_quantize_lstm(
 
     outputs = emit.several(
         3,
-        "LSTM",
+        "RoundingLSTM",
         x,
         decoded(w, w_scale, w_zero),
         decoded(r, r_scale, r_zero),

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.graph.dims import differ
+from manylane.graph.dims import differ, unknown
 from manylane.operators.composite import Emitter, composite
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.operands import expect_rank
@@ -202,3 +202,24 @@ def dict_vectorizer(
     emit: Emitter, x: Tensor, *, int64_vocabulary: Integers = (), string_vocabulary: Strings = ()
 ) -> Tensor:
     return emit("MapValues", x, keys=labels_of(int64_vocabulary, string_vocabulary), dtype=x.dtype)
+
+
+def cast_map_shape(_: Tensor, *, map_form: str, max_map: int, **__: Any) -> Shape:
+    return 1, unknown() if map_form == "DENSE" else max_map
+
+
+_CASTS = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": np.object_}
+
+
+@operator(
+    "ai.onnx.ml.CastMap", outline=cast_map_shape, dtype=lambda _, cast_to, **__: _CASTS[cast_to]
+)
+def cast_map(
+    x: Mapping[int, Any],
+    *,
+    cast_to: Literal["TO_FLOAT", "TO_INT64", "TO_STRING"] = "TO_FLOAT",
+    map_form: Literal["DENSE", "SPARSE"] = "DENSE",
+    max_map: int = 1,
+) -> Array:
+    values = [x.get(key, 0) for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
+    return np.array([[*map(str if cast_to == "TO_STRING" else float, values)]], _CASTS[cast_to])

@@ -150,7 +150,7 @@ def _reduce_windows(combine: np.ufunc, image: Array, geometry: Window, initial: 
 def _find_maxima(image: Array, maxima: Array, geometry: Window, storage_order: int) -> Array:
     """The flat index of the first pixel of each window that holds its maximum."""
     spatial = image.shape[2:]
-    flat = np.arange(image.size, dtype=np.int64)
+    flat: Array = np.arange(image.size, dtype=np.int64)
     if storage_order:
         flat = flat.reshape(*image.shape[:2], *spatial[::-1])
         flat = flat.transpose(0, 1, *range(image.ndim - 1, 1, -1))

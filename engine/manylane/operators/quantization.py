@@ -114,7 +114,7 @@ def dequantize_linear(
     output_dtype: DType | None = None,
 ) -> Array:
     dtype = dequantized_type(x, scale, zero_point, output_dtype=output_dtype)
-    y = x.astype(np.float64 if dtype == np.float64 else np.float32)
+    y: Array = x.astype(np.float64 if dtype == np.float64 else np.float32)
     if zero_point is not None:
         y -= _spread(zero_point.astype(y.dtype), x, axis, block_size)
     y *= _spread(scale.astype(y.dtype), x, axis, block_size)

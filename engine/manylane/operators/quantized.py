@@ -9,7 +9,8 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Shape, Tensor
-from manylane.operators.composite import Emitter, composite
+from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.fused import embed_layer_norm
 from manylane.operators.windows import AutoPad, Ints
 
 
@@ -153,7 +154,7 @@ def _unary(
     emit: Emitter, op: str, x: Tensor, parameters: Sequence[Tensor | None], **attributes: Any
 ) -> Tensor:
     """`parameters` are the scale and zero point of the input, then those of the output."""
-    x_scale, x_zero, y_scale, y_zero = (*parameters, *[None] * (4 - len(parameters)))
+    x_scale, x_zero, y_scale, y_zero = list(parameters) + [None] * (4 - len(parameters))
     y = emit(op, _real(emit, x, x_scale, x_zero), **attributes)
     return _stored(emit, y, y_scale, y_zero, x)
 
@@ -231,6 +232,25 @@ def qlinear_where(emit: Emitter, condition: Tensor, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     y = emit("Where", condition, _real(emit, a, a_scale, a_zero), _real(emit, b, b_scale, b_zero))
     return _stored(emit, y, y_scale, y_zero, a)
+
+
+@composite("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    emit: Emitter, tokens: Tensor, *inputs: Tensor | None, epsilon: float = 1e-12
+) -> Results:
+    segments, stored, mask, scales, zeros = (
+        inputs[0],
+        inputs[1:6],
+        inputs[6],
+        inputs[7:12],
+        inputs[12:],
+    )
+    words, places, kinds, gain, shift = (
+        each and _real(emit, each, scale, zero)
+        for each, scale, zero in zip(stored, scales, zeros, strict=True)
+    )
+    tables = words, places, kinds
+    return embed_layer_norm(emit, tokens, segments, *tables, gain, shift, mask, epsilon=epsilon)
 
 
 @composite("com.microsoft.MatMulIntegerToFloat")

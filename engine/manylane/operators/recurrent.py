@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,7 @@ from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
+from manylane.operators.quantization import dequantize_linear, dynamic_quantize_linear
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Floats: TypeAlias = Sequence[float] | None
@@ -239,21 +241,41 @@ def lstm(
     cell_clip: float | None = None,
 ) -> States:
     """`cell_clip`, which is TFLite's and not ONNX's, bounds the cell state after each step."""
-    arguments = dict(locals())
-    functions, recurrence = _activations(4, **arguments), widen(r)
+    return _lstm(dict(locals()), seen=lambda h: h)
+
+
+def _lstm(arguments: dict[str, Any], seen: Activation) -> States:
+    """`seen` gives the state as the recurrent weights see it."""
+    functions, recurrence = _activations(4, **arguments), widen(arguments["r"])
+    peepholes, clip = arguments["peepholes"], arguments["clip"]
 
     def step(side: int, driven: Array, states: States) -> States:
         (h, cell), (gate, squash, finish) = states, functions[side]
-        admit, emit, keep, candidate = np.hsplit(driven + h @ recurrence[side].T, 4)
+        admit, emit, keep, candidate = np.hsplit(driven + seen(h) @ recurrence[side].T, 4)
 
-        def opening(total: Array, slot: int, seen: Array) -> Array:
+        def opening(total: Array, slot: int, peeped: Array) -> Array:
             if peepholes is not None:
-                total = total + widen(peepholes[side]).reshape(3, -1)[slot] * seen
+                total = total + widen(peepholes[side]).reshape(3, -1)[slot] * peeped
             return gate(_limit(total, clip))
 
         admit = opening(admit, 0, cell)
-        keep = 1 - admit if input_forget else opening(keep, 2, cell)
-        cell = _limit(keep * cell + admit * squash(_limit(candidate, clip)), cell_clip)
+        keep = 1 - admit if arguments["input_forget"] else opening(keep, 2, cell)
+        cell = keep * cell + admit * squash(_limit(candidate, clip))
         return opening(emit, 1, cell) * finish(cell), cell
 
-    return _unroll(step, [initial_h, initial_c], input_bias=np.add(*_biases(bias, w)), **arguments)
+    input_bias = np.add(*_biases(arguments["bias"], arguments["w"]))
+    initial = arguments["initial_h"], arguments["initial_c"]
+    return _unroll(step, initial, input_bias=input_bias, **arguments)
+
+
+def _rounded(x: Array) -> Array:
+    return dequantize_linear(*dynamic_quantize_linear(x))
+
+
+@operator("RoundingLSTM", **_rules(4))
+@functools.wraps(lstm)
+def rounding_lstm(*inputs: Any, **attributes: Any) -> States:
+    """An LSTM whose weights see the input, and each step's state, quantized to 8 bits."""
+    call = inspect.signature(lstm).bind(_rounded(inputs[0]), *inputs[1:], **attributes)
+    call.apply_defaults()
+    return _lstm(call.arguments, seen=_rounded)

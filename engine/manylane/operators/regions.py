@@ -65,7 +65,7 @@ def roi_align(
     extents = extents if centred else np.maximum(extents, 1)
     y = np.zeros((len(boxes), x.shape[1], *bins), x.dtype)
     for region, index in enumerate(images.tolist()):
-        samples = [sampling_ratio or math.ceil(e) for e in extents[region] / np.float32(bins)]
+        samples = [sampling_ratio or math.ceil(e) for e in extents[region] / np.array(bins, "f4")]
         if min(samples) <= 0:
             continue
         check_size((*y.shape[1:], *samples), 4 * 8)
@@ -114,7 +114,8 @@ def max_roi_pool(
 
 def suppress(low: Array, high: Array, candidates: Array, limit: int, overlap: float) -> list[int]:
     """Of `candidates`, best first, those whose IoU with each one kept is at most `overlap`."""
-    areas, kept = (high - low).prod(1), []
+    areas = (high - low).prod(1)
+    kept: list[int] = []
     while candidates.size and len(kept) < limit:
         best, rest = candidates[0], candidates[1:]
         kept.append(int(best))

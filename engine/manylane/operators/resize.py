@@ -50,7 +50,7 @@ def samplings(
     stretches = _stretches(shape, scales, [] if sizes is None else sizes.tolist(), **attributes)
     transformation = attributes["coordinate_transformation_mode"]
     crops = transformation == "tf_crop_and_resize"
-    bounds = [(0.0, 1.0)] * len(stretches)
+    bounds = [[0.0, 1.0]] * len(stretches)
     if crops and roi is not None and roi.size:
         bounds = widen(roi).reshape(2, len(stretches)).T.tolist()
     found = []

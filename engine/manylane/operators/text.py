@@ -88,6 +88,40 @@ def regex_full_match(x: Array, *, pattern: str) -> Array:
     return np.array([match is not None for match in matches], bool).reshape(x.shape)
 
 
+def tokenizer_type(x: Tensor, *, separators: Sequence[str], tokenexp: str, **_: Any) -> DTypeLike:
+    if bool(separators) == bool(tokenexp):
+        raise ModelError("it needs either separators or tokenexp")
+    for pattern in (tokenexp, *separators):
+        _compiled(pattern)
+    return _strings(x)
+
+
+@operator(
+    "com.microsoft.Tokenizer", outline=lambda x, **_: (*x.dims, unknown()), dtype=tokenizer_type
+)
+def tokenizer(
+    x: Array,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Array:
+    """What scikit-learn's text vectorizers are exported with."""
+
+    def tokens(text: str) -> list[str]:
+        found = [m[0] for m in _compiled(tokenexp).finditer(text)] if tokenexp else [text]
+        for separator in map(_compiled, separators):
+            found = [
+                part for each in found for part in separator.split(each)[:: separator.groups + 1]
+            ]
+        found = [token for token in found if len(token) >= max(mincharnum, 1)]
+        return ["\x02", *found, "\x03"] if mark else found
+
+    return _padded([tokens(text) for text in x.flat], x.shape, pad_value)
+
+
 def tf_idf_shape(
     x: Tensor, *, ngram_indexes: Sequence[int], min_gram_length: int, **_: Any
 ) -> Shape:
