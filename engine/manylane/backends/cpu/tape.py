@@ -173,14 +173,15 @@ class Tape:
     def _refer(self, operand: Operand, step: int, position: int) -> int:
         buffer, offset = operand.buffer, operand.offset
         if buffer is None:
-            buffer, offset = self._constant(operand.array), 0
+            buffer, offset = self.constant(operand.array), 0
         if buffer.first < 0:
             buffer.first = step
         buffer.last = step
         self.pointers.append(position)
         return buffer.index << BUFFER_SHIFT | offset
 
-    def _constant(self, value: Array) -> Buffer:
+    def constant(self, value: Array) -> Buffer:
+        """The buffer that carries a small array within the tape."""
         if id(value) not in self._constants:
             self._constants[id(value)] = Buffer(len(self.buffers), value.nbytes, data=value)
             self.buffers.append(self._constants[id(value)])

@@ -1,0 +1,173 @@
+"""Gather, GatherElements and GatherND."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.lowering.strided import (
+    TILE_BYTES,
+    Movement,
+    StridedCopy,
+    emit_tiles,
+    row_tile,
+)
+from manylane.backends.cpu.machine.kernel import Kernel
+from manylane.backends.cpu.tape import Operand, Tape
+from manylane.backends.cpu.tiling import even_part, merge_axes, strides_of
+from manylane.backends.cpu.workload import Settings
+from manylane.graph import Layer, Tensor
+
+_INDEX_NS = 2
+_COLUMN_TILE = 2048
+
+
+class Indexed(Movement):
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return super().accepts(layer) and layer.operand(1).dtype in (np.int32, np.int64)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.indices_name = layer.operand(1).name
+
+    def expect_within(self, tape: Tape, lengths: Sequence[int]) -> None:
+        name, ranges = self.indices_name, " by ".join(f"[{-n}, {n - 1}]" for n in lengths)
+        tape.on_fault(lambda index: f"index {index} in {name!r} is out of range {ranges}")
+
+    def emit_slices(
+        self,
+        tape: Tape,
+        kernel: Kernel,
+        operands: tuple[Operand, Operand, Operand],
+        first: int,
+        depth: int,
+        batched: bool,
+    ) -> None:
+        """Tuples of `depth` indices choose along the axes of `x` from `first` on.
+
+        The axes before that share the tuples, unless they are `batched`. Indices are checked even
+        where the slices are empty.
+        """
+        x, indices, y = operands
+        outer, lengths = math.prod(x.shape[:first]), x.shape[first : first + depth]
+        size = math.prod(x.shape[first + depth :]) * self.itemsize if outer else 0
+        count = math.prod(indices.shape[first:-1]) if batched else indices.count
+        if not count or (batched and not outer):
+            return
+        index_size = indices.dtype.itemsize
+        axes = [
+            (
+                outer or 1,
+                math.prod(lengths) * size,
+                batched * count * depth * index_size,
+                count * size,
+            ),
+            (count, 0, depth * index_size, size),
+            (size, 1, 0, 1),
+        ]
+        shape, tile_ns = row_tile(count, size)
+        self.expect_within(tape, lengths)
+        emit_tiles(
+            tape, kernel, axes, shape, tile_ns + shape[0] * depth * _INDEX_NS,
+            x=x, indices=indices, y=y, index_size=index_size, depth=depth, lengths=lengths,
+        )  # fmt: skip
+        tape.count(0, 2 * y.nbytes + indices.nbytes)
+
+
+class Gather(Indexed, StridedCopy):
+    ops = ("Gather",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.slices = self.use("gather.slices")
+        self.columns = None
+        if self.attributes["axis"] != 0:
+            self.columns = self.use("gather.columns", itemsize=self.itemsize)
+        self.run = _consecutive(layer.operand(1))
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        (x, indices), shape = inputs, self.shapes(*inputs)[0]
+        axis = self.attributes["axis"] % len(x.shape)
+        outer, length = math.prod(x.shape[:axis]), x.shape[axis]
+        inner = math.prod(x.shape[axis + 1 :])
+        if self.run and -length <= self.run.start and self.run.stop <= length:
+            strides = strides_of((outer, length, inner), self.itemsize)
+            start = self.run.start % length * strides[1]
+            return self.read(tape, x, shape, (outer, len(self.run), inner), strides, start)
+        y = tape.allocate(shape, x.dtype)
+        if self.columns and inner == 1 and outer > 1 and indices.count >= self.target.lanes:
+            self._emit_columns(tape, self.columns, x.view((outer, length)), indices, y)
+        else:
+            self.emit_slices(tape, self.slices, (x, indices, y), axis, 1, batched=False)
+        return y
+
+    def _emit_columns(
+        self, tape: Tape, kernel: Kernel, x: Operand, indices: Operand, y: Operand
+    ) -> None:
+        (rows, length), count = x.shape, indices.count
+        size, index_size = self.itemsize, indices.dtype.itemsize
+        axes = [(rows, length * size, 0, count * size), (count, 0, index_size, size)]
+        width = even_part(count, _COLUMN_TILE)
+        while 0 < count % width < self.target.lanes:
+            width += 1
+        height = even_part(rows, max(TILE_BYTES // (max(width, length) * size), 4))
+        self.expect_within(tape, [length])
+        emit_tiles(
+            tape, kernel, axes, (height, width), width * (_INDEX_NS + 0.2 * height),
+            x=x, indices=indices, y=y, index_size=index_size, length=length,
+        )  # fmt: skip
+
+
+def _consecutive(indices: Tensor) -> range | None:
+    """Constant indices as a range, if they make a slice."""
+    if indices.value is None or not indices.value.size:
+        return None
+    listed = indices.value.ravel()
+    run = range(int(listed[0]), int(listed[-1]) + 1)
+    return run if (np.diff(listed) == 1).all() and (run.start < 0) == (run.stop <= 0) else None
+
+
+class GatherND(Indexed):
+    ops = ("GatherND",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("gather.slices")
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        (x, indices), y = inputs, self.output(tape, *inputs)
+        first, depth = self.attributes["batch_dims"], indices.shape[-1]
+        self.emit_slices(tape, self.kernel, (x, indices, y), first, depth, batched=True)
+        return y
+
+
+class GatherElements(Indexed):
+    ops = ("GatherElements",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("gather.elements", itemsize=self.itemsize)
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        (x, indices), y = inputs, self.output(tape, *inputs)
+        if not y.count:
+            return y
+        axis, index_size = self.attributes["axis"], indices.dtype.itemsize
+        x_strides = strides_of(x.shape, self.itemsize)
+        stride, x_strides[axis] = x_strides[axis], 0
+        strides = x_strides, strides_of(y.shape, index_size), strides_of(y.shape, self.itemsize)
+        axes = [(1, 0, 0, 0)] * 2 + merge_axes(zip(y.shape, *strides, strict=True))
+        width = even_part(axes[-1][0], _COLUMN_TILE)
+        height = even_part(axes[-2][0], _COLUMN_TILE // width)
+        self.expect_within(tape, [x.shape[axis]])
+        emit_tiles(
+            tape, self.kernel, axes, (height, width), height * width * _INDEX_NS,
+            x=x, indices=indices, y=y, index_size=index_size, length=x.shape[axis], stride=stride,
+            row_strides=axes[-2][1:], column_strides=axes[-1][1:],
+        )  # fmt: skip
+        tape.count(0, 2 * y.nbytes + indices.nbytes)
+        return y
