@@ -34,6 +34,7 @@ MIXED = {
     "count": lambda b, x: b.add("Div", x, b.add("Cast", b.add("Size", x), to=np.float32)),
     "pairs": lambda b, x: b.add("Add", b.add("Unsqueeze", x, [1]), x),
     "per row": lambda b, x: b.add("Add", x, weights(3, 1, 1)),
+    "crossed": lambda b, x: b.add("Add", x, b.add("Unsqueeze", b.add("ReduceMax", x, [2]), [3])),
     "interleaved": lambda b, x: b.add("Reshape", b.add("Transpose", x), [-1, 3, 4]),
     "moved": lambda b, x: b.add("Transpose", x),
     "longer": lambda b, x: b.add("Reshape", x, [-1, 4]),

@@ -36,7 +36,7 @@ def custom_operator(
 
     def define(function: Meaning) -> Meaning:
         shapes = functools.partial(_output_shapes, shape)
-        types = like_first if dtype is None else always(dtype)  # type: ignore[arg-type]
+        types = like_first if dtype is None else always(dtype)
         meaning = _checked(function, shapes, types)
         OPERATORS[name] = Operator(name, meaning, shapes, types)
         _defined.add(name)
@@ -61,7 +61,7 @@ def _output_shapes(
     rule: Callable[..., Any] | None, /, *inputs: Tensor | None, **attributes: Any
 ) -> list[Shape]:
     shapes = [None if tensor is None else tensor.dims for tensor in inputs]
-    answer = shapes[0] if rule is None else _call(rule, shapes, attributes)
+    answer: Any = shapes[0] if rule is None else _call(rule, shapes, attributes)
     listed = answer if isinstance(answer, list) else [answer]
     if not all(isinstance(each, tuple) for each in listed):
         raise ModelError(f"its shape rule gave {answer!r}, not a tuple or a list of tuples")

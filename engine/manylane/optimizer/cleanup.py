@@ -122,7 +122,7 @@ def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement
     if layer.op not in RESHAPES:
         return None
     transpose = rewriter.private_producer(layer.operand(0), "Transpose")
-    earlier = rewriter.producer(transpose and transpose.operand(0), *RESHAPES)
+    earlier = rewriter.feeder(transpose, *RESHAPES)
     if not transpose or not earlier:
         return None
     x, order = earlier.operand(0), permutation(transpose)
@@ -139,7 +139,7 @@ def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement
     if layer.op != "Transpose":
         return None
     softmax = rewriter.private_producer(layer.operand(0), "LogSoftmax", "Softmax")
-    earlier = rewriter.producer(softmax and softmax.operand(0), "Transpose")
+    earlier = rewriter.feeder(softmax, "Transpose")
     if (
         not softmax
         or not earlier

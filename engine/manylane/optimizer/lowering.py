@@ -84,7 +84,7 @@ def _product_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
         return None
     addition = rewriter.private_producer(layer.operand(0), "Add")
     product = rewriter.private_producer((addition or layer).operand(0), "MatMul")
-    flatten = rewriter.producer(product and product.operand(0), *RESHAPES)
+    flatten = rewriter.feeder(product, *RESHAPES)
     if not product or not flatten:
         return None
     weights, shape = product.operand(1), layer.output.dims

@@ -26,7 +26,7 @@ def _normalization(rewriter: Rewriter, layer: Layer) -> Replacement:
         addition = rewriter.producer(radicand, "Add")
         for mean_square, epsilon in _either_way(addition):
             mean = _trailing_mean(rewriter, mean_square)
-            square = rewriter.producer(mean and mean.operand(0), "Mul")
+            square = rewriter.feeder(mean, "Mul")
             if not mean or not square or square.inputs != [x, x] or scalar(epsilon) is None:
                 continue
             if layer.output.rank == x.rank:

@@ -40,8 +40,8 @@ def _zero_pad(rewriter: Rewriter, tensor: Tensor) -> Layer | None:
     pad = rewriter.producer(tensor, "Pad")
     if last := rewriter.producer(tensor, "DequantizeLinear"):
         quantize = rewriter.producer(last.operand(0), "QuantizeLinear")
-        pad = rewriter.producer(quantize and quantize.operand(0), "Pad")
-        first = rewriter.producer(pad and pad.operand(0), "DequantizeLinear")
+        pad = rewriter.feeder(quantize, "Pad")
+        first = rewriter.feeder(pad, "DequantizeLinear")
         if not (quantize and first and all(quantize_alike(last, q) for q in (quantize, first))):
             return None
     if not pad or pad.attributes["mode"] != "constant":

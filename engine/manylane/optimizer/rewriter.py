@@ -79,6 +79,10 @@ class Rewriter:
         """As `producer`, if `tensor` is read only once."""
         return self.producer(tensor, *ops) if tensor and self._readers[tensor] == 1 else None
 
+    def feeder(self, layer: Layer | None, *ops: str) -> Layer | None:
+        """The `producer` of a layer's first input."""
+        return self.producer(layer.input(0), *ops) if layer else None
+
     def is_read(self, tensor: Tensor) -> bool:
         return self._readers[tensor] > 0
 

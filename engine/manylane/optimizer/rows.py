@@ -107,19 +107,24 @@ class _Proof:
 
     def _keeps_rows_apart(self, layer: Layer) -> bool:
         batched = [slot for slot, tensor in enumerate(layer.inputs) if tensor in self.axes]
-        if layer.op in ELEMENTWISE or layer.op in ("ConstantOfShape", "Expand", "Transpose"):
-            return True  # broadcasting anything else along the batch would show in the shape
+        if layer.op in ELEMENTWISE or layer.op in ("ConstantOfShape", "Expand"):
+            return self._aligned(*layer.operands, layer.output)
         if layer.op == "Concat":
             axes = {self.axes.get(tensor) for tensor in layer.operands}
             return axes == {self.axes[layer.output]} and axis_of(layer) not in axes
         if layer.op == "MatMul":
             a, b = layer.operands
-            return self.axes.get(a) != a.rank - 1 and self.axes.get(b) != max(b.rank - 2, 0)
+            sums_rows = self.axes.get(a) == a.rank - 1 or self.axes.get(b) == max(b.rank - 2, 0)
+            return not sums_rows and self._aligned(a, b)
         if layer.op in ("GRU", "LSTM", "RNN"):
             return self._recurrence_keeps_rows_apart(layer)
         if layer.op == "Gather" and batched == [1]:
             return True
         return batched == [0] and self._leaves_axis_alone(layer, self.axes[layer.operand(0)])
+
+    def _aligned(self, *tensors: Tensor) -> bool:
+        """Whether broadcasting pairs each row with itself."""
+        return len({self.axes[x] - x.rank for x in tensors if x in self.axes}) == 1
 
     def _recurrence_keeps_rows_apart(self, layer: Layer) -> bool:
         axis = 1 - layer.attributes["layout"]
@@ -144,6 +149,8 @@ class _Proof:
         if op in QUANTIZERS:
             return is_per_tensor(layer) or (axis != axis_of(layer) and layer.operand(1).rank == 1)
         match op:
+            case "Transpose":
+                return True
             case "LayerNormalization" | "RMSNormalization" | "tflite.QuantizeRows":
                 return axis < axis_of(layer)
             case "CumSum":
