@@ -40,6 +40,15 @@ def test_layer_normalization(b, x, axes):
     assert operators(optimized(b, y)) == {"LayerNormalization": 1}
 
 
+def test_layer_normalization_as_tensorflow_writes_it(b, x):
+    mean = b.add("ReduceMean", x, [-1])
+    inverse_root = b.add("Reciprocal", _root_mean_square(b, b.add("Sub", x, mean), [-1]))
+    factor = b.add("Mul", inverse_root, weights(8))
+    shift = b.add("Sub", weights(8, seed=2), b.add("Mul", mean, factor))
+    y = b.add("Add", b.add("Mul", x, factor), shift)
+    assert operators(optimized(b, y)) == {"LayerNormalization": 1}
+
+
 def test_normalization_over_another_axis_is_left_alone(b, x):
     y = b.add("Div", x, _root_mean_square(b, x, [1]))
     assert "ReduceMean" in operators(optimized(b, y))
@@ -51,7 +60,7 @@ def test_rms_normalization(b, x, inverse):
     assert operators(optimized(b, b.add("Mul", weights(8), y))) == {"RMSNormalization": 1}
 
 
-def _erf_gate(b, x, root=math.sqrt(2)):  # noqa: B008
+def _erf_gate(b, x, root=2**0.5):
     return b.add("Add", b.add("Erf", b.add("Div", x, root)), 1)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from manylane.builder import GraphBuilder
@@ -76,10 +76,7 @@ class RandomGraph:
         tail = self.pick([[rest], [1, rest], [rest // 2, 2]])
         target = self.add("Concat", self.add("Shape", x, end=kept), tail, axis=0)
         y = self.add("Reshape", x, target, allowzero=1)
-        if np.prod(tail) == rest:
-            y.shape = (*x.shape[:kept], *tail)
-        else:
-            y.shape = None
+        y.shape = (*x.shape[:kept], *tail) if np.prod(tail) == rest else None
         return y
 
     def _add_concat(self, x):
@@ -110,7 +107,7 @@ def test_optimizing_changes_no_answer(seed, rows, fixed, specials):
     try:
         evaluate(built(case.builder, *outputs), {"x": x})
     except InputError:
-        return  # the open dimension does not fit what the graph does with it
+        reject()  # the open dimension does not fit what the graph does with it
     optimized(case.builder, *outputs, feed={"x": x}, tolerance=1e-4)
 
 
@@ -123,6 +120,6 @@ def test_rows_that_are_proven_independent_are(seed):
         graph = optimized(case.builder, case.tensors[-1], feed={"x": x}, tolerance=1e-4)
         prove_rows_independent(graph)
     except (InputError, UnsupportedError):
-        return
+        reject()
     alone = np.concatenate([evaluate(graph, {"x": row[None]})[0] for row in x])
     assert_same(evaluate(graph, {"x": x}), [alone], 1e-4)

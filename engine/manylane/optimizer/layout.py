@@ -107,7 +107,7 @@ def _channels_last(rewriter: Rewriter, x: Tensor, rank: int) -> Tensor:
 
 
 def _channels_first(rewriter: Rewriter, result: Tensor, like: Tensor) -> Tensor:
-    result.name = like.name
+    result.name = f"{like.name}/channels_last"
     return transposed(rewriter, result, _to_first(result.rank))
 
 

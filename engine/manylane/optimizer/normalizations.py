@@ -5,7 +5,7 @@ Only the normalization itself is matched. `affine.py` then folds the scale and t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,50 +14,85 @@ from manylane.optimizer.axes import reduced_axes
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
 
 
+class _Spread(NamedTuple):
+    """`mean(of * of) + epsilon`, over the axes from `axis` on."""
+
+    of: Tensor
+    axis: int
+    epsilon: float
+
+    def normalize(self, rewriter: Rewriter, op: str, x: Tensor) -> Tensor:
+        ones = constant(np.ones([int(dim) for dim in x.dims[self.axis :]], x.dtype))
+        return rewriter.add(op, x, ones, axis=self.axis - x.rank, epsilon=self.epsilon)
+
+
 def recognise_normalizations(graph: Graph) -> None:
     if any(layer.op == "ReduceMean" for layer in graph.layers):
-        rewrite(graph, _normalization)
+        rewrite(graph, _quotient, _distributed)
 
 
-def _normalization(rewriter: Rewriter, layer: Layer) -> Replacement:
+def _quotient(rewriter: Rewriter, layer: Layer) -> Replacement:
+    """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)` or `x` itself."""
     if layer.op not in ("Div", "Mul") or layer.output.dtype != np.float32:
         return None
-    for x, radicand in _quotients_by_root(rewriter, layer):
-        addition = rewriter.producer(radicand, "Add")
-        for mean_square, epsilon in _either_way(addition):
-            mean = _trailing_mean(rewriter, mean_square)
-            square = rewriter.feeder(mean, "Mul")
-            if not mean or not square or square.inputs != [x, x] or scalar(epsilon) is None:
-                continue
-            if layer.output.rank == x.rank:
-                return _build(rewriter, x, min(reduced_axes(mean)), scalar(epsilon))
+    if layer.op == "Div":
+        candidates = [(layer.operand(0), _under_root(rewriter, layer.operand(1), 0.5))]
+    else:
+        candidates = [(x, _under_inverse_root(rewriter, other)) for x, other in _either_way(layer)]
+    for x, radicand in candidates:
+        spread = _spread(rewriter, radicand)
+        if spread and spread.of is x and layer.output.rank == x.rank:
+            centring = _centring(rewriter, spread)
+            if centring:
+                return spread.normalize(rewriter, "LayerNormalization", centring.operand(0))
+            return spread.normalize(rewriter, "RMSNormalization", x)
     return None
 
 
-def _build(rewriter: Rewriter, x: Tensor, axis: int, epsilon: float) -> Tensor:
-    ones = constant(np.ones([int(dim) for dim in x.dims[axis:]], x.dtype))
-    op = "RMSNormalization"
-    if centring := rewriter.producer(x, "Sub"):
-        mean = _trailing_mean(rewriter, centring.operand(1))
-        if mean and mean.operand(0) is centring.operand(0) and min(reduced_axes(mean)) == axis:
-            op, x = "LayerNormalization", centring.operand(0)
-    return rewriter.add(op, x, ones, axis=axis - x.rank, epsilon=epsilon)
+def _distributed(rewriter: Rewriter, layer: Layer) -> Replacement:
+    """TensorFlow's `x * f + (bias - mean(x) * f)`, where `f` is `scale / sqrt(variance)`."""
+    if layer.op != "Add" or layer.output.dtype != np.float32:
+        return None
+    scaled, shift = rewriter.feeder(layer, "Mul"), rewriter.producer(layer.input(1), "Sub")
+    offset = rewriter.producer(shift.input(1) if shift else None, "Mul")
+    if not scaled or not shift or not offset:
+        return None
+    x, factor = scaled.operands
+    weighting = rewriter.producer(factor, "Mul")
+    inverse_root, *scale = weighting.operands if weighting else [factor]
+    spread = _spread(rewriter, _under_inverse_root(rewriter, inverse_root))
+    centring = _centring(rewriter, spread) if spread else None
+    if not spread or not centring or centring.operand(0) is not x or layer.output.rank != x.rank:
+        return None
+    if set(offset.inputs) != {centring.operand(1), factor}:
+        return None
+    y = spread.normalize(rewriter, "LayerNormalization", x)
+    return rewriter.add("Add", rewriter.add("Mul", y, *scale) if scale else y, shift.operand(0))
 
 
-def _quotients_by_root(rewriter: Rewriter, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each `(a, b)` for which the layer computes `a / sqrt(b)`."""
-    if layer.op == "Div":
-        if radicand := _under_root(rewriter, layer.operand(1), 0.5):
-            yield layer.operand(0), radicand
-        return
-    for x, factor in _either_way(layer):
-        reciprocal = rewriter.producer(factor, "Reciprocal", "Div")
-        if reciprocal and (reciprocal.op == "Reciprocal" or scalar(reciprocal.input(0)) == 1):
-            radicand = _under_root(rewriter, reciprocal.operands[-1], 0.5)
-        else:
-            radicand = _under_root(rewriter, factor, -0.5)
-        if radicand:
-            yield x, radicand
+def _spread(rewriter: Rewriter, tensor: Tensor | None) -> _Spread | None:
+    for mean_square, epsilon in _either_way(rewriter.producer(tensor, "Add")):
+        mean = _trailing_mean(rewriter, mean_square)
+        square = rewriter.feeder(mean, "Mul")
+        if mean and square and square.input(0) is square.input(1) and scalar(epsilon) is not None:
+            return _Spread(square.operand(0), min(reduced_axes(mean)), scalar(epsilon))
+    return None
+
+
+def _centring(rewriter: Rewriter, spread: _Spread) -> Layer | None:
+    """The layer that takes the mean, over the same axes, off the tensor whose spread it is."""
+    layer = rewriter.producer(spread.of, "Sub")
+    mean = _trailing_mean(rewriter, layer.operand(1)) if layer else None
+    if layer and mean and mean.operand(0) is layer.operand(0):
+        return layer if min(reduced_axes(mean)) == spread.axis else None
+    return None
+
+
+def _under_inverse_root(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
+    reciprocal = rewriter.producer(tensor, "Reciprocal", "Div")
+    if reciprocal and (reciprocal.op == "Reciprocal" or scalar(reciprocal.input(0)) == 1):
+        return _under_root(rewriter, reciprocal.operands[-1], 0.5)
+    return _under_root(rewriter, tensor, -0.5)
 
 
 def _under_root(rewriter: Rewriter, tensor: Tensor, exponent: float) -> Tensor | None:

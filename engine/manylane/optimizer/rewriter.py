@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Dim, Graph, Layer, Tensor, Unknown, dims
 from manylane.operators import make_layer
+from manylane.operators.application import MISFITS
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
 Rule: TypeAlias = Callable[["Rewriter", Layer], Replacement]
@@ -199,6 +200,8 @@ def first_of(*rules: Rule) -> Rule:
     """The first rule that answers for a layer has its way.
 
     A rule that needs something unknown, or whose layers would not be valid, has not answered.
+    Nor has one that trips over a damaged layer which open shapes kept from being checked: the
+    run will report that layer.
     """
 
     def first_answer(rewriter: Rewriter, layer: Layer) -> Replacement:
@@ -206,7 +209,7 @@ def first_of(*rules: Rule) -> Rule:
             try:
                 if (replacement := rule(rewriter, layer)) is not None:
                     return replacement
-            except (Unknown, ModelError):
+            except (Unknown, ModelError, *MISFITS):
                 continue
         return None
 
