@@ -1,0 +1,107 @@
+"""What pools and resizing share: cutting an output into tiles, and working on 8-bit values."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from manylane.backends.cpu.geometry import Codes, Tiles
+from manylane.backends.cpu.tape import Operand, Tape, split
+from manylane.backends.cpu.workload import FLOAT, Fusion, NativeWorkload, Settings
+from manylane.graph import DType, Layer, Links, Tensor
+
+_LARGEST_GAIN = 1 << 16  # keeps every result far inside an int32
+_SMALLEST_BLOCK = 64
+
+
+class Requantization(NamedTuple):
+    """`gain` is the input's scale over the output's."""
+
+    gain: float
+    codes: Codes
+
+    @staticmethod
+    def identity(dtype: DType) -> Requantization:
+        return Requantization(1.0, Codes(0, 0, np.iinfo(dtype).min, np.iinfo(dtype).max))
+
+
+class TiledWorkload(NativeWorkload):
+    """An operator on floats that can also take the place of the quantizers around it."""
+
+    def __init__(
+        self, layer: Layer, settings: Settings, requantization: Requantization | None = None
+    ) -> None:
+        super().__init__(layer, settings)
+        self.requantizes = requantization is not None
+        self.gain, self.codes = requantization or (1.0, Codes())
+
+    def stage(
+        self, tape: Tape, shape: tuple[int, ...], first: bool, last: bool
+    ) -> tuple[Operand, float, Codes]:
+        """The output, the gain and the codes of one step in a series."""
+        zero_in, zero_out, low, high, _, _ = self.codes
+        codes = Codes(zero_in * first, zero_out * last, low, high, int(not first), int(not last))
+        dtype = FLOAT if self.requantizes and not last else self.dtypes[0]
+        return tape.allocate(shape, dtype), self.gain if last else 1.0, codes
+
+    @classmethod
+    def fuse_quantizers(cls, layer: Layer, links: Links) -> Fusion | None:
+        """DequantizeLinear, one of `ops`, perhaps a Relu or a Clip, and QuantizeLinear."""
+        if layer.op not in cls.ops or not cls.accepts(layer):
+            return None
+        before = links.producer(layer.operand(0), "DequantizeLinear")
+        limiter = links.sole_consumer(layer.output, "Relu", "Clip")
+        after = links.sole_consumer((limiter or layer).output, "QuantizeLinear")
+        if not before or not after:
+            return None
+        part = [layer, limiter, after] if limiter else [layer, after]
+        if any(t.value is None for each in (before, *part) for t in each.operands[1:]):
+            return None
+        if not (requantization := _requantization(before, limiter, after)):
+            return None
+        if links.sole_consumer(before.output):
+            part.insert(0, before)
+        build = functools.partial(cls, requantization=requantization)
+        inputs = [before.operand(0), *layer.inputs[1:]]
+        return Fusion(part, layer.op, inputs, after.outputs, layer.attributes, build)
+
+
+def cut(
+    rows: int, width: int, channels: int, columns: int, block: int, value_ns: float
+) -> tuple[int, Tiles]:
+    """The items and the tiles of an output, given roughly the largest tile that is wanted."""
+    block = min(max(block // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK, channels)
+    strips = width if block < channels else -(-width // max(columns, 1))
+    columns = -(-width // strips)
+    across = -(-width // columns) * -(-channels // block)
+    tile_ns = 20 + columns * (2 + block * value_ns)
+    chunk = min(split(rows * across, tile_ns).size, rows)
+    return -(-rows // chunk) * across, Tiles(rows, channels, chunk, columns, block)
+
+
+def _requantization(before: Layer, limiter: Layer | None, after: Layer) -> Requantization | None:
+    dtype = after.output.dtype
+    if dtype not in (np.int8, np.uint8) or before.operand(0).dtype != dtype:
+        return None
+    parameters = (*before.operands[1:], *after.operands[1:], *(limiter or after).operands[1:])
+    if any(tensor.array.size != 1 or np.isnan(tensor.array).any() for tensor in parameters):
+        return None
+    scale_in, scale_out = _number(before.input(1)), _number(after.input(1))
+    if not (0 < scale_in < _LARGEST_GAIN * scale_out < np.inf):
+        return None
+    if after.operand(1).dtype != FLOAT or after.attributes["precision"] is not None:
+        return None
+    bounds = -np.inf, np.inf
+    if limiter:
+        floor = 0 if limiter.op == "Relu" else -np.inf
+        bounds = _number(limiter.input(1), floor), _number(limiter.input(2), np.inf)
+    zero_in, zero_out = int(_number(before.input(2))), int(_number(after.input(2)))
+    limits = np.iinfo(dtype)
+    low, high = np.clip(np.rint(np.divide(bounds, scale_out)) + zero_out, limits.min, limits.max)
+    return Requantization(scale_in / scale_out, Codes(zero_in, zero_out, int(low), int(high)))
+
+
+def _number(tensor: Tensor | None, default: float = 0) -> float:
+    return default if tensor is None else float(tensor.array.item())
