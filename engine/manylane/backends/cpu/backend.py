@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from manylane.backends.cpu.lowering import FUSERS, WORKLOADS
+from manylane.backends.cpu.lowering.products import grant_winograd
 from manylane.backends.cpu.machine.target import current_target
 from manylane.backends.cpu.workload import Fusion, NativeWorkload, Settings
-from manylane.backends.interface import Backend, OptimizationViews, Subgraph, Substitution
+from manylane.backends.interface import Backend, Failure, OptimizationViews, Subgraph, Substitution
 from manylane.graph import Layer, Links, TensorInfo
 
 SHAPE_READERS = frozenset({"Dimensions", "Shape", "Size"})
 """Settled while planning, so they need no kernel."""
 
-SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *SHAPE_READERS, "If"})
+FUSED_ONLY = frozenset({"Conv", "ConvInteger", "ConvTranspose", "MatMulInteger"})
+_NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 or 8-bit result"
+
+SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *FUSED_ONLY, *SHAPE_READERS, "If"})
 
 
 class CpuBackend(Backend):
@@ -27,21 +31,25 @@ class CpuBackend(Backend):
         tensors = (*layer.operands, *layer.outputs)
         if any(tensor.kind != "tensor" or tensor.dtype.kind not in "biuf" for tensor in tensors):
             return False
-        return layer.op == "If" or layer.op in SHAPE_READERS or _workload_type(layer) is not None
+        return layer.op in FUSED_ONLY or _stands_alone(layer)
 
     def optimize(self, subgraph: Subgraph) -> OptimizationViews:
-        views, free = OptimizationViews(), dict.fromkeys(subgraph.layers)
+        free, found = dict.fromkeys(subgraph.layers), list[tuple[Layer, Fusion]]()
         links = Links(subgraph.layers, subgraph.outputs)
         for fuse in FUSERS:
             for layer in list(free):
                 fusion = fuse(layer, links) if layer in free else None
                 if fusion and all(each in free for each in fusion.part):
-                    views.substitutions.append(Substitution(fusion.part, [_fused(layer, fusion)]))
+                    found.append((layer, fusion))
+                    _hide(fusion, links)
                     for taken in fusion.part:
                         del free[taken]
-                        _hide(taken, links)
-        views.untouched = list(free)
-        return views
+        grant_winograd([fusion for _, fusion in found], self._settings)
+        return OptimizationViews(
+            [Substitution(fusion.part, [_fused(layer, fusion)]) for layer, fusion in found],
+            [Failure([layer], _NO_KERNEL) for layer in free if not _stands_alone(layer)],
+            [layer for layer in free if _stands_alone(layer)],
+        )
 
     def create_workload(
         self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]
@@ -49,6 +57,10 @@ class CpuBackend(Backend):
         build = layer.payload.build if layer.payload else _workload_type(layer)
         assert build
         return build(layer, self._settings)
+
+
+def _stands_alone(layer: Layer) -> bool:
+    return layer.op == "If" or layer.op in SHAPE_READERS or _workload_type(layer) is not None
 
 
 def _workload_type(layer: Layer) -> type[NativeWorkload] | None:
@@ -60,10 +72,11 @@ def _fused(anchor: Layer, fusion: Fusion) -> Layer:
     return Layer(fusion.op, inputs, outputs, fusion.attributes, anchor.name, payload=fusion)
 
 
-def _hide(layer: Layer, links: Links) -> None:
-    """From here on the layer counts as outside: it writes nothing, and what it reads must stay."""
-    for tensor in layer.outputs:
-        del links.producers[tensor]
-    for tensor in dict.fromkeys(layer.operands):
-        links.consumers[tensor].remove(layer)
-        links.outputs.add(tensor)
+def _hide(fusion: Fusion, links: Links) -> None:
+    """From here on the fusion counts as outside: it writes nothing, and what it reads must stay."""
+    links.outputs.update(filter(None, fusion.inputs))
+    for layer in fusion.part:
+        for tensor in layer.outputs:
+            del links.producers[tensor]
+        for tensor in dict.fromkeys(layer.operands):
+            links.consumers[tensor].remove(layer)

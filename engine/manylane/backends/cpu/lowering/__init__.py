@@ -1,11 +1,35 @@
 """From layers to kernels: the workloads by operator, and the fusions in order of precedence."""
 
-from manylane.backends.cpu.lowering import gather, lines, movement, pooling, resize, views
+from manylane.backends.cpu.lowering import (
+    attention,
+    dynamic,
+    elementwise,
+    forest,
+    gather,
+    groups,
+    lines,
+    matmul,
+    movement,
+    pooling,
+    products,
+    ranking,
+    recurrent,
+    resize,
+    views,
+)
 from manylane.backends.cpu.workload import Matcher, NativeWorkload
 
 _TYPES: list[type[NativeWorkload]] = [
+    matmul.MatMul,
+    dynamic.DynamicQuantize,
+    dynamic.QuantizeRows,
     lines.AlongAxis,
     lines.OverTrailingAxes,
+    groups.GroupNormalization,
+    groups.LocalResponse,
+    recurrent.Recurrent,
+    forest.Forest,
+    ranking.TopK,
     pooling.Pool,
     resize.Resize,
     gather.Gather,
@@ -22,12 +46,17 @@ _TYPES: list[type[NativeWorkload]] = [
     movement.Tile,
     movement.Transpose,
     movement.Trilu,
+    elementwise.Elementwise,
     views.Reshape,
 ]
 
 WORKLOADS = {op: [each for each in _TYPES if op in each.ops] for kind in _TYPES for op in kind.ops}
 
 FUSERS: list[Matcher] = [
+    attention.fuse_attention,
+    products.fuse_linear,
     pooling.Pool.fuse_quantizers,
     resize.Resize.fuse_quantizers,
+    elementwise.fuse_branching_chains,
+    elementwise.fuse_chains,
 ]

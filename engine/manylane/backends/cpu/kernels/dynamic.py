@@ -1,0 +1,117 @@
+"""Quantizing activations by their own range, at run time."""
+
+import numpy as np
+
+from manylane.backends.cpu.vectors import (
+    LANES,
+    Floats,
+    Pointer,
+    clamp,
+    convert,
+    inline,
+    kernel,
+    load,
+    local,
+    magnitude,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_min,
+    round_even,
+    splat,
+    store,
+    typed,
+    where,
+    with_sign,
+)
+from manylane.backends.cpu.vectors.narrowing import join, nearest_int, saturate
+
+CHAINS = 4
+
+
+@inline
+def _range(x: Floats, count: int) -> tuple[float, float]:
+    """The least and the greatest of the values and zero."""
+    zero = splat(np.float32(0))
+    lows, highs = local(zero, CHAINS), local(zero, CHAINS)
+    for j in range(CHAINS):
+        lows[j] = highs[j] = zero
+    whole = count - count % (CHAINS * LANES)
+    for at in range(0, whole, CHAINS * LANES):
+        for j in range(CHAINS):
+            values = load(x + at + j * LANES)
+            lows[j], highs[j] = minimum(values, lows[j]), maximum(values, highs[j])
+    low, high = zero, zero
+    for at in range(whole, count, LANES):
+        values = load(x + at, count - at)
+        low, high = minimum(values, low), maximum(values, high)
+    for j in range(CHAINS):
+        low, high = minimum(lows[j], low), maximum(highs[j], high)
+    return reduce_min(low), reduce_max(high)
+
+
+@kernel
+def ranges(item: int, x: Floats, y: Floats, count: int, chunk: int) -> None:
+    y[2 * item], y[2 * item + 1] = _range(x + item * chunk, min(chunk, count - item * chunk))
+
+
+@kernel
+def quantize(
+    item: int,
+    x: Floats,
+    extremes: Floats,
+    extreme_count: int,
+    y: Pointer,
+    scale: Floats,
+    zero: Pointer,
+    count: int,
+    chunk: int,
+) -> None:
+    """DynamicQuantizeLinear, given the `ranges` of its parts."""
+    low, high = _range(extremes, extreme_count)
+    step = (high - low) / np.float32(255) if high != low else np.float32(1)
+    offset = clamp(round_even(splat(-low) / step), 0.0, 255.0)
+    if item == 0:
+        scale[0], zero[0] = step, reduce_max(offset)
+    shift = convert(offset, np.int32)
+    start, end = item * chunk, min(count, (item + 1) * chunk)
+    whole = end - (end - start) % (2 * LANES)
+    for at in range(start, whole, 2 * LANES):
+        first = nearest_int(load(x + at) / step) + shift
+        second = nearest_int(load(x + at + LANES) / step) + shift
+        store(y + at, saturate(saturate(join(first, second), np.int16), np.uint8))
+    for at in range(whole, end, LANES):
+        store(y + at, clamp(nearest_int(load(x + at, end - at) / step) + shift, 0, 255), end - at)
+
+
+@kernel
+def quantize_rows(
+    item: int,
+    x: Floats,
+    y: Pointer,
+    scales: Floats,
+    zeros: Pointer,
+    rows: int,
+    chunk: int,
+    length: int,
+    asymmetric: int,
+) -> None:
+    """TFLite's dynamic range: int8, a scale for each row, and halves rounded away from zero."""
+    for row in range(item * chunk, min(rows, (item + 1) * chunk)):
+        source, target = x + row * length, typed(y, np.int8) + row * length
+        least, greatest = _range(source, length)
+        low, high = np.float64(least), np.float64(greatest)
+        step, offset = (high - low) / 255 if asymmetric else max(high, -low) / 127, 0
+        if not step > 0:
+            step = 1.0
+        elif asymmetric:
+            exact = -128 - low / step
+            offset = int(exact + (0.5 if exact > 0 else -0.5))
+        scales[row], zeros[row] = step, offset
+        for at in range(0, length, LANES):
+            positions = load(source + at, length - at) * np.float32(1 / step) + offset
+            nearest = round_even(positions)
+            is_half = magnitude(positions - nearest) == 0.5
+            rounded = where(is_half, positions + with_sign(0.5, positions), nearest)
+            whole = nearest_int(clamp(rounded, -128 if asymmetric else -127, 127))
+            store(target + at, whole, length - at)

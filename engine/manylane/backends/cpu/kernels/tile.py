@@ -1,0 +1,113 @@
+"""The register tile: a few rows times one panel, with every sum in a register."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.products import ARITHMETIC
+from manylane.backends.cpu.vectors import (
+    LANES,
+    Pointer,
+    Vector,
+    convert,
+    dot_bfloats,
+    dot_bytes,
+    dot_words,
+    fma,
+    inline,
+    load,
+    load_lanes,
+    local,
+    prefetch,
+    splat,
+    typed,
+)
+
+
+def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
+    """The inner loop for one kind of arithmetic and a tile that is `vectors` wide."""
+    value = np.float32 if arithmetic == "float32" else np.int32
+    vector_bytes = (
+        LANES * ARITHMETIC[arithmetic].step * np.dtype(ARITHMETIC[arithmetic].weights).itemsize
+    )
+    read = _widened if arithmetic == "widened" else inline(lambda place: load(typed(place, value)))
+    add_product = _PRODUCTS[arithmetic]
+
+    @inline
+    def accumulate(
+        sums: Any, rows: int, starts: Any, stride: int, steps: int, weights: Pointer, ahead: Any
+    ) -> Pointer:
+        """sums[i, :] += starts[i][k * stride] * weights[k, :] for each step k.
+
+        `rows` must be a constant. Gives the weights that follow. `ahead` is None, or a place
+        and a pace at which to prefetch what will be needed next.
+        """
+        panel = local(read(weights), vectors)
+        at, end = 0, weights + steps * vectors * vector_bytes
+        for step in range(steps):
+            for j in range(vectors):
+                panel[j] = read(weights + j * vector_bytes)
+            for i in range(rows):
+                x = splat(typed(starts[i], value)[at])
+                for j in range(vectors):
+                    sums[i * vectors + j] = add_product(x, panel[j], sums[i * vectors + j])
+            if ahead is not None:
+                prefetch(ahead[0] + step * ahead[1])
+            at += stride
+            weights += vectors * vector_bytes
+        return end
+
+    return accumulate
+
+
+def by_count(function: Callable[..., None], most: int) -> Callable[..., None]:
+    """Calls `function(count, *arguments)` with a `count` that is a constant in each copy."""
+    assert most <= 8
+
+    @inline
+    def call(count: int, arguments: tuple[Any, ...]) -> None:
+        if count == most:
+            function(most, *arguments)
+        elif most > 7 and count == 7:
+            function(7, *arguments)
+        elif most > 6 and count == 6:
+            function(6, *arguments)
+        elif most > 5 and count == 5:
+            function(5, *arguments)
+        elif most > 4 and count == 4:
+            function(4, *arguments)
+        elif most > 3 and count == 3:
+            function(3, *arguments)
+        elif most > 2 and count == 2:
+            function(2, *arguments)
+        else:
+            function(1, *arguments)
+
+    return call
+
+
+@inline
+def even_parts(count: int, most: int) -> tuple[int, int, int]:
+    """The fewest parts of at most `most`: how many, their size, and how many are one larger.
+
+    Even parts beat full ones and a remainder, since a tile of one row runs at a quarter speed.
+    """
+    parts = (count + most - 1) // most
+    return parts, count // parts, count % parts
+
+
+@inline
+def _widened(place: Pointer) -> Vector:
+    return convert(load_lanes(typed(place, np.int8), _TWO_A_LANE), np.int16)
+
+
+_TWO_A_LANE = 2 * LANES
+_add_words = inline(lambda x, weights, total: total + dot_words(x, weights))
+_PRODUCTS = {
+    "float32": fma,
+    "bfloat16": dot_bfloats,
+    "bytes": dot_bytes,
+    "words": _add_words,
+    "widened": _add_words,
+}

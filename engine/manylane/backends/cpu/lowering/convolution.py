@@ -1,0 +1,266 @@
+"""Products over staged windows: convolutions, and every product of narrow values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.layout import SCRATCH_BYTES
+from manylane.backends.cpu.lowering.linear import Linear
+from manylane.backends.cpu.lowering.panels import Tile, ceil, choose_tile, divide, pack
+from manylane.backends.cpu.lowering.product import PackedMatrix
+from manylane.backends.cpu.lowering.weighted import Weighted, flat_header, header, rescaling
+from manylane.backends.cpu.products import SUMS, Axis
+from manylane.backends.cpu.tape import Operand, Tape, split
+from manylane.backends.cpu.workload import FLOAT, Settings
+from manylane.errors import ModelError
+from manylane.graph import Layer
+from manylane.operators.windows import Window, transposed_window
+
+_POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
+_WIDENED_FROM_BYTES = 64 << 10
+"""Larger integer weights stay in bytes. Widening them costs less than reading twice as much."""
+_STAGED_BYTES = 40 << 10
+
+
+class Windowed(Weighted):
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        self.groups = groups = self.attributes.get("group", 1)
+        weights = linear.weights[None, None]
+        if linear.is_convolution:
+            run = linear.weights.shape[1] * linear.weights.shape[-1]
+            weights = np.moveaxis(linear.weights, 1, -1).reshape(groups, -1, self.depth // run, run)
+            weights = np.moveaxis(weights, 1, -1)
+        arithmetic, rows = _arithmetic(linear, settings, weights.shape[2]), header(linear, groups)
+        if linear.scale is not None:
+            shift = 128 if arithmetic == "bytes" and linear.x.dtype == np.int8 else 0
+            zero = 1 if linear.input_scale else linear.zero + shift
+            rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
+        tile = choose_tile(self.target, weights.shape[-1], arithmetic)
+        self.panels, packed = pack(weights, tile, arithmetic, rows)
+        self.packed = self.keep(packed)
+        self.kernel = self.use(
+            "product.windows",
+            arithmetic=arithmetic,
+            rows=tile.rows,
+            vectors=tile.vectors,
+            activation=linear.activation,
+            source=linear.x.dtype.name,
+            output=linear.y.dtype.name,
+            dynamic=linear.input_scale is not None,
+        )
+
+    def emit(
+        self,
+        tape: Tape,
+        x: Operand,
+        y: Operand,
+        residual: Operand | None,
+        scales: Operand | None,
+        zeros: Operand | None,
+    ) -> None:
+        is_matrix, channels = not self.kernel_shape, x.shape[-1] // self.groups
+        if is_matrix:
+            images, axes = 1, _matrix_axes(y.count // self.channels)
+        else:
+            images, axes = x.shape[0], _axes(x, self.window(x))
+        if all(axis.taps == axis.stride == 1 and axis.size == axis.outputs for axis in axes):
+            images = images if scales else 1
+            axes = _matrix_axes(y.count // self.channels // images)
+        depth, height, width = axes
+        planes = images * depth.outputs * self.groups
+        pixels, shape = divide(
+            self.panels, height.outputs * width.outputs, planes, self.channels, True
+        )
+        height, width = _blocks(height, width, pixels)
+        width = width._replace(unfolded=width.dilation > 1 or width.stride > width.taps)
+        _check_scratch(depth.taps * channels, height, width, 8 * shape.segments)
+        tape.emit(
+            self.kernel,
+            planes * height.blocks * width.blocks * shape.panel_blocks,
+            x=x,
+            weights=self.packed,
+            residual=residual,
+            y=y,
+            depth=depth,
+            height=height,
+            width=width,
+            groups=self.groups,
+            channels=channels,
+            weights_group=self.panels.nbytes,
+            shape=shape,
+            low=self.bounds[0],
+            high=self.bounds[1],
+            zero=self.zero,
+            scales=scales,
+            zeros=zeros,
+            rescaling=rescaling(x, scales, zeros, per_row=is_matrix),
+        )
+
+
+class Depthwise(Weighted):
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        weights = linear.weights.reshape(self.channels, -1).T.astype(np.float32)
+        rows = header(linear) | {SUMS: -weights.sum(0)}
+        tile = Tile(1, 1, self.target.lanes)
+        self.packed = self.keep(pack(weights[None, None], tile, "lanewise", rows)[1])
+        taps = self.kernel_shape[-1]
+        stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
+        self.unfolded = stride > 4 or dilation > 4
+        self.kernel = self.use(
+            "depthwise.depthwise",
+            taps=taps,
+            stride=taps if self.unfolded else stride,
+            dilation=1 if self.unfolded else dilation,
+            activation=linear.activation,
+            source=linear.x.dtype.name,
+            output=linear.y.dtype.name,
+        )
+
+    def emit(
+        self,
+        tape: Tape,
+        x: Operand,
+        y: Operand,
+        residual: Operand | None,
+        scales: Operand | None,
+        zeros: Operand | None,
+    ) -> None:
+        _, height, width = _axes(x, self.window(x))
+        width = _cut(width._replace(unfolded=self.unfolded), 64 if height.outputs > 1 else 256)
+        # Few channels at a time let a tall band fit in L1, and a tall band restages fewer rows.
+        lanes, line = self.target.lanes, 4 * _extent(width)
+        wanted = _STAGED_BYTES // (line * _extent(_cut(height, 8)))
+        most = max(wanted // 32 * 32, 32)
+        channels = ceil(ceil(self.channels, ceil(self.channels, most)), 16) * 16
+        channels = self.channels if channels >= self.channels else channels
+        staged_rows = _STAGED_BYTES // (line * ceil(channels, lanes) * lanes)
+        rows = max((staged_rows - height.taps) // height.stride + 1, 4)
+        work = y.count * self.depth
+        height = _cut(height, min(rows, ceil(height.outputs, 2)) if work > 100_000 else rows)
+        height = height._replace(unfolded=_has_gaps(height))
+        _check_scratch(channels + lanes, height, width, 0)
+        tape.emit(
+            self.kernel,
+            x.shape[0] * height.blocks * width.blocks * ceil(self.channels, channels),
+            x=x,
+            weights=self.packed,
+            y=y,
+            height=height,
+            width=width,
+            channels=self.channels,
+            block_channels=channels,
+            low=self.bounds[0],
+            high=self.bounds[1],
+            zero=self.zero,
+            scales=scales,
+            zeros=zeros,
+            per_image=rescaling(x, scales, zeros, per_row=False).per_image,
+        )
+
+
+class Transposed(Weighted):
+    """Each input pixel times every tap, then each output pixel adds up what lands on it."""
+
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        groups = self.attributes["group"]
+        weights = np.moveaxis(linear.weights, 1, -1)
+        self.matrix = PackedMatrix(self, weights.reshape(groups, len(weights) // groups, -1), {})
+        self.header = self.keep(flat_header(linear))
+        self.kernel = self.use("overlap.overlap", activation=linear.activation)
+        self.sliding |= {key: self.attributes[key] for key in ("output_padding", "output_shape")}
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        y = super().plan(tape, *inputs)
+        tape.count(2 * inputs[0].count * self.matrix.columns)
+        return y
+
+    def emit(self, tape: Tape, x: Operand, y: Operand, *_: Any) -> None:
+        matrix, rows, pixels = self.matrix, math.prod(x.shape[:-1]), y.count // self.channels
+        taps = tape.allocate((rows, matrix.groups, matrix.columns), FLOAT)
+        matrix.multiply(tape, x, taps, rows)
+        depth, height, width = _axes(
+            x, transposed_window(x.shape[1:-1], self.kernel_shape, **self.sliding)
+        )
+        items, chunk = split(pixels, 5 * math.prod(self.kernel_shape) + taps.count / pixels / 4)
+        tape.emit(
+            self.kernel,
+            items,
+            x=taps,
+            header=self.header,
+            y=y,
+            depth=depth,
+            height=height,
+            width=width,
+            groups=matrix.groups,
+            filters=self.channels // matrix.groups,
+            pixels=pixels,
+            chunk=chunk,
+            low=self.bounds[0],
+            high=self.bounds[1],
+        )
+
+
+def _arithmetic(linear: Linear, settings: Settings, run: int) -> str:
+    if linear.scale is None:
+        # An odd run would pair its last value with a neighbour's, which could be NaN.
+        return "bfloat16" if settings.bfloat16 and run % 2 == 0 else "float32"
+    if linear.weights.dtype != np.int8:
+        return "words"
+    if settings.target.byte_dot:
+        return "bytes"
+    return "widened" if linear.weights.size >= _WIDENED_FROM_BYTES else "words"
+
+
+def _matrix_axes(rows: int) -> Sequence[Axis]:
+    return _POINT, _POINT, Axis(rows, rows, 1, 1, 1, 0, rows, 1, 0)
+
+
+def _axes(x: Operand, geometry: Window) -> Sequence[Axis]:
+    """Depth, height and width, each in one block."""
+    columns = (
+        geometry.output,
+        geometry.kernel,
+        geometry.strides,
+        geometry.dilations,
+        geometry.before,
+    )
+    axes = [Axis(*each, each[1], 1, 0) for each in zip(x.shape[1:-1], *columns, strict=True)]
+    depth, height, width = (_POINT, _POINT, *axes)[-3:]
+    return depth._replace(block=1, blocks=depth.outputs, unfolded=1), height, width
+
+
+def _blocks(height: Axis, width: Axis, pixels: int) -> tuple[Axis, Axis]:
+    """Whole rows, or a part of one, so that a block's outputs are contiguous."""
+    height = _cut(height, max(round(pixels / width.outputs), 1))
+    if 3 * pixels < 2 * width.outputs:
+        width = _cut(width, pixels)
+    return height._replace(unfolded=_has_gaps(height)), width
+
+
+def _cut(axis: Axis, most: int) -> Axis:
+    block = ceil(axis.outputs, ceil(axis.outputs, most))
+    return Axis(*axis[:6], block, ceil(axis.outputs, block), axis.unfolded)
+
+
+def _extent(axis: Axis) -> int:
+    if axis.unfolded:
+        return axis.block * axis.taps
+    return (axis.block - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+
+
+def _has_gaps(axis: Axis) -> bool:
+    return axis.block * axis.taps < _extent(axis)
+
+
+def _check_scratch(values_per_pixel: int, height: Axis, width: Axis, tables: int) -> None:
+    needed = 4 * values_per_pixel * _extent(height) * _extent(width)
+    needed += 16 * height.block * width.block + tables + 1024
+    if needed > SCRATCH_BYTES:
+        raise ModelError(f"its windows need {needed:,} bytes, and the limit is {SCRATCH_BYTES:,}")

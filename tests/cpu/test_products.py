@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manylane.execution import run_once
+from tests.cpu.harness import check, noise, program
+
+sizes = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 70])
+
+
+@given(rows=sizes | st.just(0), depth=sizes, columns=sizes, residual=st.booleans())
+def test_matmul_with_bias_residual_and_relu(rows, depth, columns, residual):
+    def build(g, x, r):
+        y = g.Add(g.MatMul(x, noise(depth, columns)), noise(columns))
+        return g.Relu(g.Add(r, y) if residual else y)
+
+    check(build, noise(2, rows, depth), noise(2, rows, columns), ops=["MatMul"])
+
+
+@pytest.mark.parametrize("shape", [(130, 700, 300), (1, 2000, 333), (5000, 9, 20)])
+def test_matmul_in_many_items(shape):
+    rows, depth, columns = shape
+    check(lambda g, x: g.MatMul(x, noise(depth, columns)), noise(rows, depth))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda g, y: g.Gelu(y),
+        lambda g, y: g.Gelu(y, approximate="tanh"),
+        lambda g, y: g.Swish(y),
+        lambda g, y: g.HardSwish(y),
+        lambda g, y: g.Sigmoid(y),
+        lambda g, y: g.Tanh(y),
+        lambda g, y: g.PRelu(y, noise(125)),
+        lambda g, y: g.Clip(y, np.float32(-1), np.float32(6)),
+    ],
+)
+def test_activations_are_fused_and_keep_nan_and_infinity(activation):
+    x = noise(9, 7)
+    x[1, 2], x[3, 0] = np.nan, np.inf
+    check(lambda g, x: activation(g, g.MatMul(x, noise(7, 125))), x, ops=["MatMul"])
+
+
+def test_a_residual_that_turns_out_smaller_is_broadcast():
+    def build(g, x, r):
+        return g.Add(g.MatMul(g.Add(x, r), noise(16, 16)), r)
+
+    check(build, noise(5, 16), noise(1, 16), open_axes=(0,), ops=["Add", "MatMul"])
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((7,), (7,)),
+        ((7,), (3, 7, 5)),
+        ((2, 3, 7), (7,)),
+        ((2, 1, 9, 33), (3, 33, 41)),
+        ((4, 9, 33), (1, 1, 33, 41)),
+        ((3, 0), (0, 4)),
+        ((0, 3, 2), (0, 2, 4)),
+    ],
+)
+def test_matmul_of_two_inputs(a, b):
+    check(lambda g, a, b: g.MatMul(a, b), noise(*a), noise(*b, seed=1))
+
+
+@st.composite
+def windows(draw, widths=(1, 2, 3, 5), strides=(1, 2, 3), dilations=(1, 1, 2)):
+    rank = draw(st.sampled_from([1, 2, 2, 2, 3]))
+
+    def each(values, count=rank):
+        return tuple(draw(st.sampled_from(values)) for _ in range(count))
+
+    kernel = each(widths)
+    options = {"strides": each(strides), "dilations": each(dilations)}
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, options["dilations"], strict=True)]
+    image = [span + extra for span, extra in zip(spans, each([0, 1, 4, 17 // rank]), strict=True)]
+    return image, kernel, options | {"pads": each([0, 1, 2], 2 * rank), "channels_last": True}
+
+
+@given(window=windows(), channels=sizes, filters=sizes, groups=st.sampled_from([1, 1, 3]))
+def test_convolution(window, channels, filters, groups):
+    image, kernel, options = window
+    weights, bias = noise(groups * filters, channels + 1, *kernel), noise(groups * filters)
+    x = noise(2, *image, groups * (channels + 1))
+    check(lambda g, x: g.Conv(x, weights, bias, group=groups, **options), x, ops=["Conv"])
+
+
+@given(
+    window=windows(),
+    channels=sizes,
+    filters=st.sampled_from([1, 5, 16]),
+    groups=st.sampled_from([1, 2]),
+)
+def test_transposed_convolution(window, channels, filters, groups):
+    image, kernel, options = window
+    weights, bias = noise(groups * channels, filters, *kernel), noise(groups * filters)
+    options["pads"] = tuple(min(pad, 1) for pad in options["pads"])
+    x = noise(2, *[size + 2 for size in image], groups * channels)
+    check(lambda g, x: g.Relu(g.ConvTranspose(x, weights, bias, group=groups, **options)), x)
+
+
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (2, 1, 6)])
+@given(height=sizes, width=sizes, channels=sizes, pad=st.integers(3, 4), tall=st.integers(1, 3))
+def test_depthwise(taps, stride, dilation, height, width, channels, pad, tall):
+    weights, bias = noise(channels + 1, 1, tall, taps), noise(channels + 1)
+    options = {
+        "strides": (stride,) * 2,
+        "dilations": (min(dilation, 3), dilation),
+        "pads": (pad,) * 4,
+    }
+    check(
+        lambda g, x: g.Relu(
+            g.Conv(x, weights, bias, group=channels + 1, channels_last=True, **options)
+        ),
+        noise(2, height, width, channels + 1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "size"),
+    [
+        ((2, 13, 18, 16), 64, 4),
+        ((1, 7, 9, 32), 64, 2),
+        ((1, 14, 11, 144), 128, 4),
+        ((2, 7, 7, 144), 128, 2),
+    ],
+)
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 2, 1, 0)])
+def test_winograd(shape, filters, size, pads):
+    def build(g, x, residual):
+        weights = noise(filters, shape[3], 3, 3)
+        y = g.Conv(x, weights, noise(filters), pads=pads, channels_last=True)
+        # Winograd's larger weights are paid for by the model's other weights.
+        return g.MatMul(g.Relu(g.Add(y, residual)), noise(filters, 40 * shape[3]))
+
+    image = shape[1] + pads[0] + pads[2] - 2, shape[2] + pads[1] + pads[3] - 2
+    inputs = noise(*shape), noise(shape[0], *image, filters)
+    assert program(build, inputs, "cpu").details[0]["parameters"]["winograd"] == size
+    check(build, *inputs)
+
+
+def test_winograd_is_not_used_where_weights_would_more_than_double():
+    def build(g, x):
+        return g.Conv(x, noise(32, 32, 3, 3), channels_last=True)
+
+    (layer,) = program(build, [noise(1, 20, 20, 32)], "cpu").details
+    assert layer["packed_bytes"] < 2 * 32 * 32 * 9 * 4
+
+
+def test_bfloat16_rounds_the_operands_only_where_the_cpu_has_the_product(vector_bits):
+    import ml_dtypes
+
+    from manylane.backends.cpu.machine.target import current_target
+
+    x, weights = noise(1, 9, 9, 6), noise(64, 6, 3, 3)
+
+    def convolve(x, weights, backend, precision):
+        def build(g, x):
+            return g.Conv(x, weights, pads=(1,) * 4, channels_last=True)
+
+        return run_once(program(build, [x], backend, precision=precision), [x])[0]
+
+    actual = convolve(x, weights, "cpu", "bfloat16")
+    if current_target().bfloat_dot:
+        x, weights = (each.astype(ml_dtypes.bfloat16).astype(np.float32) for each in (x, weights))
+    np.testing.assert_allclose(actual, convolve(x, weights, "reference", "float32"), atol=2e-5)
