@@ -261,6 +261,7 @@ def _lstm(arguments: dict[str, Any], seen: Activation) -> States:
         admit = opening(admit, 0, cell)
         keep = 1 - admit if arguments["input_forget"] else opening(keep, 2, cell)
         cell = keep * cell + admit * squash(_limit(candidate, clip))
+        cell = _limit(cell, arguments["cell_clip"])
         return opening(emit, 1, cell) * finish(cell), cell
 
     input_bias = np.add(*_biases(arguments["bias"], arguments["w"]))
