@@ -4,7 +4,7 @@ import numpy as np
 
 
 def between_quantizers(operator, dtype, scale=0.07, shift=9, clip=None):
-    """`operator(sketch, x)` on dequantized values. With scale 0.1 and no shift, both sides agree."""
+    """`operator(sketch, x)` on dequantized values. The input has scale 0.1 and no shift."""
     zero = np.iinfo(dtype).min + 100
 
     def build(g, x):

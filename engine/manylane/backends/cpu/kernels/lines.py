@@ -115,7 +115,7 @@ def _run_tasks(
             if method == SOFTMAX:
                 _fold(POWERS, x + at, line, centre, finish.saved)
         else:
-            centre, total = _summarize(method, x + at, line, finish.saved)
+            centre, total = summarize(method, x + at, line, finish.saved)
         if lines.phase == SUMMARIZE:
             store(summaries + 2 * LANES * task, centre)
             store(summaries + 2 * LANES * task + LANES, total)
@@ -137,7 +137,7 @@ def _run_short_rows(
             _copy_strided(turned + at * TURNED_ROWS, 1, x + row * length + at, length, count)
         for column in range(0, count, LANES):
             place = turned + column
-            centre, total = _summarize(method, place, line, finish.saved)
+            centre, total = summarize(method, place, line, finish.saved)
             factor = _factor(method, total, length, finish.epsilon)
             _apply(method, place, place, line, centre, factor, finish, 0, 0)
         for at in range(length):
@@ -155,7 +155,7 @@ def _copy_strided(target: Floats, to_step: int, source: Floats, step: int, count
 
 
 @inline
-def _summarize(method: int, x: Floats, line: Line, saved: Floats) -> tuple[Vector, Vector]:
+def summarize(method: int, x: Floats, line: Line, saved: Floats) -> tuple[Vector, Vector]:
     centre = splat(np.float32(0))
     if method in (SOFTMAX, LOG_SOFTMAX):
         centre = _fold(PEAK, x, line, centre, saved)

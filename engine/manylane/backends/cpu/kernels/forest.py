@@ -1,0 +1,87 @@
+"""Ensembles of decision trees.
+
+Every test has become `low <= x <= high`, or for a NaN the branch's flag. Several trees are walked
+in step and without jumps, since each step of a walk waits for memory and cannot be predicted.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.vectors import Floats, Ints, Pointer, inline, kernel, local, typed
+
+WALKS = 8
+SUM, MIN, MAX = range(3)
+
+
+@kernel
+def walk(
+    item: int,
+    x: Floats,
+    y: Floats,
+    totals: Pointer,
+    roots: Ints,
+    branches: Pointer,
+    leaf_starts: Ints,
+    leaf_targets: Ints,
+    leaf_weights: Pointer,
+    aggregate: int,
+    rows: int,
+    chunk: int,
+    features: int,
+    targets: int,
+    first: int,
+    end: int,
+    trees: int,
+) -> None:
+    """Adds trees `first` to `end` to the float64 `totals`. `roots` is padded to whole walks."""
+    start, stop = item * chunk, min(rows, (item + 1) * chunk)
+    cells, weights = typed(totals, np.float64), typed(leaf_weights, np.float64)
+    if first == 0:
+        for cell in range(start * targets, stop * targets):
+            cells[cell] = 0.0 if aggregate == SUM else np.nan
+    places = local(np.int64(0), WALKS)
+    for tree in range(first, end, WALKS):
+        for row in range(start, stop):
+            _find_leaves(places, roots + tree, branches, x + row * features)
+            for index in range(min(WALKS, end - tree)):
+                leaf = ~places[index]
+                for entry in range(leaf_starts[leaf], leaf_starts[leaf + 1]):
+                    cell = row * targets + leaf_targets[entry]
+                    cells[cell] = _combine(aggregate, cells[cell], weights[entry])
+    if end == trees:
+        for cell in range(start * targets, stop * targets):
+            y[cell] = 0.0 if aggregate != SUM and np.isnan(cells[cell]) else cells[cell]
+
+
+@inline
+def _find_leaves(places: Any, roots: Ints, branches: Pointer, row: Floats) -> None:
+    all_leaves = -1
+    for index in range(WALKS):
+        places[index] = roots[index]
+        all_leaves &= roots[index]
+    while all_leaves >= 0:
+        all_leaves = -1
+        for index in range(WALKS):
+            place = places[index]
+            arrived = place >> 63  # all ones at a leaf, which repeats the test of branch zero
+            place = (place & arrived) | (_child(branches, place & ~arrived, row) & ~arrived)
+            places[index] = place
+            all_leaves &= place
+
+
+@inline
+def _child(branches: Pointer, index: int, row: Floats) -> int:
+    bounds = typed(branches, np.float64) + 4 * index
+    fields = typed(bounds + 2, np.int32)  # the feature, the flag for NaN, and the two children
+    value = np.float64(row[fields[0]])
+    passes = ((bounds[0] <= value) & (value <= bounds[1])) | (np.isnan(value) & fields[1])
+    return np.int64(fields[2 + passes])
+
+
+@inline
+def _combine(aggregate: int, total: float, weight: float) -> float:
+    if aggregate == SUM:
+        return total + weight
+    better = weight < total if aggregate == MIN else weight > total
+    return weight if better or np.isnan(total) else total
