@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.lowering.chain import Chain
+from manylane.backends.cpu.lowering.operations import is_elementwise, translate
 from manylane.backends.cpu.lowering.strided import (
     TILE_BYTES,
     Movement,
@@ -18,8 +20,9 @@ from manylane.backends.cpu.lowering.strided import (
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.tape import Operand, Tape
 from manylane.backends.cpu.tiling import even_part, merge_axes, strides_of
-from manylane.backends.cpu.workload import Settings
-from manylane.graph import Layer, Tensor
+from manylane.backends.cpu.workload import Fusion, Settings
+from manylane.graph import Layer, Links, Tensor
+from manylane.operators.arguments import normalize_axis
 
 _INDEX_NS = 2
 _COLUMN_TILE = 2048
@@ -54,7 +57,7 @@ class Indexed(Movement):
         """
         x, indices, y = operands
         outer, lengths = math.prod(x.shape[:first]), x.shape[first : first + depth]
-        size = math.prod(x.shape[first + depth :]) * self.itemsize if outer else 0
+        size = math.prod(x.shape[first + depth :]) * x.dtype.itemsize if outer else 0
         count = math.prod(indices.shape[first:-1]) if batched else indices.count
         if not count or (batched and not outer):
             return
@@ -90,12 +93,15 @@ class Gather(Indexed, StridedCopy):
         self.run = _consecutive(layer.operand(1))
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, indices), shape = inputs, self.shapes(*inputs)[0]
-        axis = self.attributes["axis"] % len(x.shape)
+        return self.take(tape, inputs[0], inputs[1], self.attributes["axis"])
+
+    def take(self, tape: Tape, x: Operand, indices: Operand, axis: int) -> Operand:
+        axis = normalize_axis(axis, len(x.shape))
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         outer, length = math.prod(x.shape[:axis]), x.shape[axis]
         inner = math.prod(x.shape[axis + 1 :])
         if self.run and -length <= self.run.start and self.run.stop <= length:
-            strides = strides_of((outer, length, inner), self.itemsize)
+            strides = strides_of((outer, length, inner), x.dtype.itemsize)
             start = self.run.start % length * strides[1]
             return self.read(tape, x, shape, (outer, len(self.run), inner), strides, start)
         y = tape.allocate(shape, x.dtype)
@@ -120,6 +126,45 @@ class Gather(Indexed, StridedCopy):
             tape, kernel, axes, (height, width), width * (_INDEX_NS + 0.2 * height),
             x=x, indices=indices, y=y, index_size=index_size, length=length,
         )  # fmt: skip
+
+
+class DequantizedGather(Gather):
+    """Gathers from a quantized table, and dequantizes only what was gathered."""
+
+    @classmethod
+    def fuse(cls, layer: Layer, links: Links) -> Fusion | None:
+        if layer.op != "Gather" or not cls.accepts(layer):
+            return None
+        source = links.producer(layer.operand(0), "DequantizeLinear")
+        if not source or not links.sole_consumer(source.output) or not is_elementwise(source):
+            return None
+        table, *levels = source.operands
+        if any(each.value is None for each in source.operands):
+            return None
+        inputs = [table, layer.operand(1), *levels]
+        return Fusion([source, layer], layer.op, inputs, layer.outputs, layer.attributes, cls)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        source, self.chain = layer.payload.part[0], Chain(self)
+        self.scale_axis = source.attributes["axis"]
+        operands = [self.chain.input(each.dtype) for each in source.operands]
+        self.chain.finish(translate(self.chain, source, operands))
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        table, indices, *levels = inputs
+        stored = super().plan(tape, table, indices)
+        levels = [self._aligned(tape, each, len(table.shape), indices) for each in levels]
+        return self.chain.emit(tape, [stored, *levels], stored.shape)
+
+    def _aligned(self, tape: Tape, level: Operand, rank: int, indices: Operand) -> Operand:
+        """A scale or a zero point, shaped to broadcast against what was gathered."""
+        if level.count == 1:
+            return level
+        own, gathered = self.scale_axis % rank, self.attributes["axis"] % rank
+        later_axes = rank - 1 - own + (len(indices.shape) - 1 if own < gathered else 0)
+        level = self.take(tape, level, indices, 0) if own == gathered else level
+        return level.view((*level.shape, *[1] * later_axes))
 
 
 def _consecutive(indices: Tensor) -> range | None:

@@ -75,7 +75,7 @@ class Movement(NativeWorkload):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.itemsize = layer.output.dtype.itemsize
+        self.itemsize = layer.operand(0).dtype.itemsize
 
 
 class StridedCopy(Movement):

@@ -1,0 +1,145 @@
+"""Elementwise layers, alone or fused into chains that make one pass over memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from manylane.backends.cpu.lowering.chain import Chain, Value, constant
+from manylane.backends.cpu.lowering.operations import QUANTIZERS, TYPES, is_elementwise, translate
+from manylane.backends.cpu.lowering.requantization import requantize
+from manylane.backends.cpu.lowering.strided import StridedCopy
+from manylane.backends.cpu.tape import Operand, Tape
+from manylane.backends.cpu.workload import Fusion, Settings
+from manylane.graph import DType, Layer, Links, Tensor
+from manylane.operators import OPERATORS, Operator, output_shapes
+
+_LONGEST_CHAIN = 32
+_MINOR_OPS = (*QUANTIZERS, "Cast", "Relu", "Clip")
+
+
+class _Rule(NamedTuple):
+    """A layer's shape rule. Slots count the inputs, and then the layers' outputs."""
+
+    operator: Operator
+    attributes: dict[str, Any]
+    slots: list[int | None]
+    dtype: DType
+
+
+class _Feed(NamedTuple):
+    """An input of the chain. A quantizer's parameter lies along `axis` of the tensor in `beside`."""
+
+    slot: int
+    beside: int | None = None
+    axis: int = 0
+
+
+class Elementwise(StridedCopy):
+    ops = tuple(TYPES)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return is_elementwise(layer)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        part: Sequence[Layer] = layer.payload.part if layer.payload else [layer]
+        tensors = [*layer.inputs, *[each.output for each in part]]
+        slots = {tensor: slot for slot, tensor in enumerate(tensors) if tensor}
+        self.rules = [
+            _Rule(
+                OPERATORS[each.op],
+                each.attributes,
+                [slots[x] if x else None for x in each.inputs],
+                each.output.dtype,
+            )
+            for each in part
+        ]
+        self.chain, self.feeds = Chain(self), list[_Feed]()
+        self.chain.finish(self._translate(part, slots))
+
+    def _translate(self, part: Sequence[Layer], slots: dict[Tensor, int]) -> Value:
+        values: dict[_Feed, Value] = {}
+
+        def value(x: Tensor, beside: int | None = None, axis: int = 0) -> Value:
+            feed = _Feed(slots[x], beside, axis)
+            if feed not in values and x.value is not None and x.value.size == 1:
+                values[feed] = constant(x.value, x.dtype)
+            elif feed not in values:
+                values[feed] = self.chain.input(x.dtype)
+                self.feeds.append(feed)
+            return values[feed]
+
+        if result := requantize(self.chain, part, value):
+            return result
+        for layer in part:
+            first, *others = layer.inputs
+            assert first
+            along = (slots[first], layer.attributes["axis"]) if layer.op in QUANTIZERS else ()
+            operands = [value(first), *[value(x, *along) if x else None for x in others]]
+            values[_Feed(slots[layer.output])] = translate(self.chain, layer, operands)
+        return value(part[-1].output)
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        tensors = list(inputs)
+        for operator, attributes, slots, dtype in self.rules:
+            given = [None if slot is None else tensors[slot] for slot in slots]
+            tensors.append(Operand("", dtype, output_shapes(operator, given, attributes)[0]))
+        fed = []
+        for slot, beside, axis in self.feeds:
+            x = tensors[slot]
+            if beside is not None and x.count != 1:
+                rank = len(tensors[beside].shape)
+                x = x.view((x.count, *[1] * (rank - 1 - axis % rank)))
+            fed.append(x)
+        return self.chain.emit(tape, fed, tensors[-1].shape)
+
+
+def fuse_branching_chains(layer: Layer, links: Links) -> Fusion | None:
+    """Chains whose results may branch and meet again, as in x * sigmoid(x)."""
+    return _fuse(layer, links, waits_for=_LONGEST_CHAIN)
+
+
+def fuse_chains(layer: Layer, links: Links) -> Fusion | None:
+    """What is left where branches did not meet again."""
+    return _fuse(layer, links, waits_for=1)
+
+
+def _fuse(root: Layer, links: Links, waits_for: int) -> Fusion | None:
+    """Chains grow backwards, so a layer waits if up to `waits_for` readers could take it in."""
+    if not is_elementwise(root):
+        return None
+    readers = links.consumers[root.output]
+    if 0 < len(readers) <= waits_for and _can_join(root, readers, links):
+        return None
+    part, taken = [root], {root}
+    for layer in part:  # which grows, readers before what they read
+        for tensor in layer.operands:
+            producer, readers = links.producer(tensor), links.consumers[tensor]
+            if not producer or producer in taken or len(part) == _LONGEST_CHAIN:
+                continue
+            if all(each in taken for each in readers) and _can_join(producer, readers, links):
+                part.append(producer)
+                taken.add(producer)
+    if len(part) == 1:
+        return None
+    part.reverse()
+    made = {layer.output for layer in part}
+    inputs = dict.fromkeys(x for layer in part for x in layer.operands if x not in made)
+    main = next((layer for layer in reversed(part) if layer.op not in _MINOR_OPS), root)
+    attributes = {"chain": tuple(layer.op for layer in part)}
+    return Fusion(part, main.op, list(inputs), root.outputs, attributes, Elementwise)
+
+
+def _can_join(producer: Layer, readers: Sequence[Layer], links: Links) -> bool:
+    """A result that is broadcast would be computed many times over, which only a cheap one may be."""
+    result, cheap = producer.output, producer.op == "DequantizeLinear"
+    if result in links.outputs or not is_elementwise(producer):
+        return False
+    return all(
+        is_elementwise(reader)
+        and (cheap or result.shape == reader.output.shape)
+        and not (reader.op in QUANTIZERS and result in reader.inputs[1:])
+        for reader in readers
+    )
