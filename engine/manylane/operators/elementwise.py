@@ -123,7 +123,7 @@ def mean(first: Array, *others: Array) -> Array:
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
         # NumPy refuses negative powers of integers, which truncate to 0 unless the base is 1 or -1.
-        magnitude = np.power(base.astype(np.int64), np.abs(exponent).astype(np.int64))
+        magnitude = base.astype(np.uint64) ** np.abs(exponent.astype(np.int64)).astype(np.uint64)
         return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
     return np.power(base, exponent)
 
