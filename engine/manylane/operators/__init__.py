@@ -17,6 +17,7 @@ from manylane.operators import (  # noqa: F401
     fused,
     fused_attention,
     gathering,
+    gguf,
     grids,
     linear_attention,
     losses,

@@ -44,8 +44,8 @@ def split_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
 
 
 def merge_heads(emit: Emitter, x: Tensor) -> Tensor:
-    hidden = -1 if x.shape is None else x.dims[1] * x.dims[3]
-    target = [0, 0, hidden if isinstance(hidden, int) else -1]
+    hidden = emit("Mul", emit("Shape", x, start=1, end=2), emit("Shape", x, start=3))
+    target = emit("Concat", [0, 0], hidden, axis=0)
     return emit("Reshape", emit("Transpose", x, perm=_SWAP_HEADS), target)
 
 
