@@ -51,7 +51,8 @@ class Job(Latch):
 
     A subclass may set, before submitting:
 
-    - `expected_ns`: the CPU time that jobs like this one have taken.
+    - `expected_ns`: the CPU time that jobs like this one have taken. Others may be kept waiting on
+      the strength of it, so it is only for a job that pauses promptly when it takes longer.
     - `merge_key`, `merge_limit`: that many queued jobs with equal keys may run as one `merge`.
     - `slices`: a list, to which (slot, start, end) is added for each stretch of running.
 

@@ -36,6 +36,7 @@ _virtual_time = attrgetter("tenant.virtual_time")
 class Tenant:
     __slots__ = (
         "cpu_ns",
+        "credit",
         "max_pending",
         "name",
         "pending",
@@ -59,6 +60,7 @@ class Tenant:
     def set_weight(self, weight: float) -> None:
         self.weight = weight
         self.stride = max(1, round(_UNIT / weight))
+        self.credit = CREDIT_NS * self.stride
 
 
 class Queue:
@@ -92,7 +94,8 @@ class FairPolicy:
         """Queues a new job."""
         queue = job.queue
         queue.fresh[job] = None
-        queue.tenant.virtual_time = max(queue.tenant.virtual_time, self._floor)
+        if queue.tenant.virtual_time < self._floor:
+            queue.tenant.virtual_time = self._floor
         if len(queue.started) < self.slots:
             self.ready[queue] = None
 
@@ -142,7 +145,7 @@ class FairPolicy:
         tenant = queue.tenant
         if tenant.virtual_time <= self._floor:
             tenant.virtual_time = self._floor
-        elif (floor := tenant.virtual_time - CREDIT_NS * tenant.stride) > self._floor:
+        elif (floor := tenant.virtual_time - tenant.credit) > self._floor:
             self._floor = floor
 
     def charge(self, queue: Queue, cpu_ns: int, *, contested: bool = True) -> None:
@@ -150,9 +153,9 @@ class FairPolicy:
         tenant = queue.tenant
         tenant.cpu_ns += cpu_ns
         tenant.virtual_time += cpu_ns * tenant.stride
-        if not contested:
-            self._floor = max(self._floor, tenant.virtual_time - CREDIT_NS * tenant.stride)
-        if self.ready or queue.owed_ns:
+        if not contested and (floor := tenant.virtual_time - tenant.credit) > self._floor:
+            self._floor = floor
+        if queue.owed_ns or len(self.ready) > (queue in self.ready):
             for sibling in tenant.queues:
                 if sibling in self.ready:
                     sibling.owed_ns += cpu_ns * RESERVED_SHARE

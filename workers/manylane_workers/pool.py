@@ -23,13 +23,15 @@ from time import monotonic_ns, thread_time_ns
 
 from manylane_workers.jobs import Cancelled, Job, Progress, QueueFull, State, TimedOut
 from manylane_workers.policy import SLICE_NS, FairPolicy, Queue
-from manylane_workers.slots import Lane, Slot, deserves_help, end_long_slices, make_way
+from manylane_workers.slots import SHORT_NS, Lane, Slot, deserves_help, end_long_slices, make_way
 
 LONG_SLICE_NS = 100_000_000
 """The slice of a job without rivals. Each end of a slice waits for the GIL, but notices Ctrl-C."""
 BRIEF_NS = 40_000
 """Shorter jobs are mostly Python, so that a second worker would only fight for the GIL."""
 NAP_SECONDS = 0.001
+
+_this_thread = threading.local()
 
 
 class Pool:
@@ -81,7 +83,8 @@ class Pool:
                 else:
                     self._enqueue(job)
             while slot is not None and slot.job is job:
-                self._advance(slot, job)
+                if self._advance(slot, job):
+                    job.open()
             if not job.is_open and not job.wait_blocking(job.seconds_left()):
                 self.cancel(job, TimedOut())
                 job.wait_blocking()
@@ -137,23 +140,29 @@ class Pool:
         while True:
             with self._lock:
                 if self._closed:
-                    return
-                job = self._choose(slot, may_assist)
-                recruitments = self._recruitments
+                    break
+                self._choose(slot, may_assist)
+                job, recruitments = slot.job, self._recruitments
                 nap = not may_assist and self._wants_help()
+            if slot.finished and not slot.may_hold_back(job):
+                slot.announce()
             if job is not None:
-                self._advance(slot, job)
+                slot.finished += self._advance(slot, job)
                 job, may_assist = None, True  # A sleeping worker must not keep its last job alive.
             elif slot.assisting:
-                slot.lane.assist()
-                with self._lock:
-                    slot.assisting = False
-                    self._choosing += 1
-                    # If it found nothing to do, the job is in a stretch that cannot be shared.
-                    may_assist = bool(slot.pause.value) or recruitments != self._recruitments
+                may_assist = self._assist(slot, recruitments)
             else:
                 self._sleep(slot, NAP_SECONDS if nap else -1)
                 may_assist = True
+        slot.announce()
+
+    def _assist(self, slot: Slot, recruitments: int) -> bool:
+        """False if it found nothing to do: any job is then in a stretch that cannot be shared."""
+        slot.lane.assist()
+        with self._lock:
+            slot.assisting = False
+            self._choosing += 1
+            return bool(slot.pause.value) or recruitments != self._recruitments
 
     def _sleep(self, slot: Slot, seconds: float) -> None:
         if not slot.wake.acquire(timeout=seconds):
@@ -164,20 +173,26 @@ class Pool:
                     return
             slot.wake.acquire()  # It has just been called, or its slot has been borrowed.
 
-    def _advance(self, slot: Slot, job: Job) -> None:
-        """Runs one slice, and settles what becomes of the job and the slot."""
-        start, cpu_ns = monotonic_ns(), thread_time_ns() + job.helped_ns
-        until_ns = start + (SLICE_NS if slot.contested else LONG_SLICE_NS)
-        progress: str = Progress.PAUSED
+    def _advance(self, slot: Slot, job: Job) -> Sequence[Job]:
+        """Runs one slice and settles what becomes of the job. Gives the jobs that finished."""
+        # Reading the CPU clock is a system call, and two are a sixth of a brief job. A caller that
+        # has no rival takes nothing from anyone, so the wall clock will do.
+        by_wall = slot.borrowed and job.expected_ns < BRIEF_NS and not slot.contested
+        start, helped_ns = monotonic_ns(), job.helped_ns
+        cpu_start = 0 if by_wall else thread_time_ns()
+        until_ns, deadline_ns = start + slot.slice_ns, job.deadline_ns
+        progress: str = Progress.BLOCKED
         failure = None
-        if start < job.deadline_ns and job.error is None:
+        if start < deadline_ns and job.error is None:
             try:
-                progress = job.advance(slot, min(until_ns, job.deadline_ns))
+                progress = job.advance(slot, until_ns if until_ns < deadline_ns else deadline_ns)
             except BaseException as error:
-                failure = error
-        cpu_ns, end = thread_time_ns() + job.helped_ns - cpu_ns, monotonic_ns()
+                progress, failure = Progress.PAUSED, error
+        end = monotonic_ns()
+        cpu_ns = _cpu_time_within(end - start) if by_wall else thread_time_ns() - cpu_start
+        cpu_ns += job.helped_ns - helped_ns
         job.cpu_ns += cpu_ns
-        if progress is not Progress.BLOCKED and start < job.deadline_ns:
+        if progress is not Progress.BLOCKED:
             job.started_ns = job.started_ns or start
             job.active_ns += end - start
             if job.slices is not None:
@@ -185,9 +200,11 @@ class Pool:
         with self._lock:
             self._policy.charge(job.queue, cpu_ns, contested=slot.contested)
             if job.error is None:
-                job.error = TimedOut() if failure is None and end >= job.deadline_ns else failure
+                job.error = TimedOut() if failure is None and end >= deadline_ns else failure
             ended = self._end_slice(slot, job, progress)
-        _finish(ended)
+        for each in ended:
+            each.finish()
+        return ended
 
     def _abandon(self, job: Job) -> None:
         """Ends a blocking caller's job, wherever an interruption has left it."""
@@ -239,7 +256,7 @@ class Pool:
         self._choosing += 1
         slot.wake.release()
 
-    def _choose(self, slot: Slot, may_assist: bool) -> Job | None:
+    def _choose(self, slot: Slot, may_assist: bool) -> None:
         """Gives a worker a job, or else marks its slot as assisting or asleep."""
         self._choosing -= 1
         queue = self._policy.next_queue()
@@ -257,7 +274,6 @@ class Pool:
             if job.expected_ns < BRIEF_NS:
                 self._brief = queue
         self._dispatch()
-        return slot.job
 
     def _wants_help(self) -> bool:
         return any(slot.job is not None and slot.job.parallel for slot in self.slots)
@@ -272,8 +288,9 @@ class Pool:
                     contested = True
         if contested and job.started_ns:  # The rivalry has outlasted a slice.
             end_long_slices(self.slots, queue)
-        # Others count on a brief job being brief, so find out soon if it is not.
-        slot.contested = contested or job.expected_ns < BRIEF_NS
+        slot.contested = contested
+        # Others count on a short job being short, so find out soon if it is not.
+        slot.slice_ns = SLICE_NS if contested or job.expected_ns < SHORT_NS else LONG_SLICE_NS
 
     def _end_slice(self, slot: Slot, job: Job, progress: str) -> Sequence[Job]:
         """Gives the jobs that have ended."""
@@ -283,14 +300,15 @@ class Pool:
         elif progress is Progress.BLOCKED and not job.resumed:
             job.state = State.BLOCKED
         else:
-            job.expected_ns = max(job.expected_ns, job.cpu_ns, BRIEF_NS)
+            job.expected_ns = max(job.expected_ns, job.cpu_ns, SHORT_NS)
             if slot.borrowed and not self._policy.ready and not slot.pause.value:
                 self._policy.start(job)
                 self._begin_slice(slot, job)
                 return ()
             self._put_back(job)
         self._vacate(slot)
-        self._dispatch()
+        if self._policy.ready:
+            self._dispatch()
         return ended
 
     def _vacate(self, slot: Slot) -> None:
@@ -338,6 +356,15 @@ class Pool:
             member.state, member.group, member.merge_key = State.QUEUED, None, None
             self._policy.put_first(member)
         return (job,)
+
+
+def _cpu_time_within(wall_ns: int) -> int:
+    """Estimates this thread's CPU time in a stretch that has just ended, and was not measured."""
+    if wall_ns < SHORT_NS:
+        return wall_ns
+    # It may have waited for the GIL. It cannot have used more than since the last time that it did.
+    before, _this_thread.cpu_ns = getattr(_this_thread, "cpu_ns", 0), thread_time_ns()
+    return min(wall_ns, _this_thread.cpu_ns - before)
 
 
 def _finish(jobs: Sequence[Job]) -> None:

@@ -9,6 +9,9 @@ from typing import Protocol
 from manylane_workers.jobs import Job
 from manylane_workers.policy import FairPolicy, Queue
 
+SHORT_NS = 400_000
+"""About how long the news that a job has finished may be held back, behind a backlog."""
+MOST_HELD_BACK = 32
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
 
@@ -35,10 +38,12 @@ class Slot:
         "assisting",
         "borrowed",
         "contested",
+        "finished",
         "index",
         "job",
         "lane",
         "pause",
+        "slice_ns",
         "wake",
     )
 
@@ -50,10 +55,28 @@ class Slot:
         self.borrowed = False
         self.assisting = False
         self.contested = False
-        """Whether its job had rivals when it began this slice, which is then a short one."""
+        """Whether its job had rivals when it began this slice."""
+        self.slice_ns = 0
+        self.finished: list[Job] = []
+        """Jobs that its worker has finished, and whose waiters have not been told."""
         self.wake = threading.Lock()
         """Held, except from when the worker is called until it has woken."""
         self.wake.acquire()
+
+    def may_hold_back(self, job: Job | None) -> bool:
+        """Whether the finished jobs can wait for one more, to be announced together.
+
+        Waking an event loop for each short job would hand the GIL back and forth every time.
+        """
+        if job is None or job.queue is not self.finished[0].queue:
+            return False
+        held = len(self.finished)
+        return held < MOST_HELD_BACK and held * job.expected_ns < SHORT_NS
+
+    def announce(self) -> None:
+        for job in self.finished:
+            job.open()
+        self.finished.clear()
 
 
 def deserves_help(slots: Sequence[Slot], policy: FairPolicy, rival: Queue) -> bool:

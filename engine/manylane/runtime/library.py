@@ -31,6 +31,8 @@ class Model:
     ports: Ports
     graph_name: str
     fallbacks: Sequence[Fallback]
+    is_native: bool
+    """Whether kernels do all the work. Only they can pause at any moment."""
     key: Hashable
     """Equal for loads that can share it, or None."""
 
@@ -93,7 +95,10 @@ class Library:
         keep = partial(self._store.keep, weights)
         program = Program(graph, backends, keep, properties.debug_callback)
         ports = Ports(program.inputs, program.outputs, program.aliases)
-        return Model(program, ports, graph.name, fallbacks, key), profiler
+        is_native = properties.debug_callback is None and all(
+            layer.backend == "cpu" for layer in program.layers
+        )
+        return Model(program, ports, graph.name, fallbacks, is_native, key), profiler
 
 
 def trim_heap(freed_bytes: int) -> None:

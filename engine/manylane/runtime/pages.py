@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 from contextlib import suppress
 
@@ -51,6 +52,7 @@ class Arena:
         self.clear()
 
     @staticmethod
+    @functools.lru_cache(maxsize=256)
     def size_for(nbytes: int) -> int:
         """Up to 1/16 more, so that a decoder does not need a new arena at every token."""
         return round_up(max(nbytes, 1), max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 5, 0)))

@@ -129,8 +129,11 @@ class Ports:
     def _detach(self, value: Value) -> Value:
         if type(value) is not np.ndarray:
             return [each.copy() for each in value] if isinstance(value, list) else value
-        if value.nbytes < _SHARED_COPY_BYTES or value.dtype.hasobject:
+        if value.dtype.hasobject:
             return value.copy()
+        if value.nbytes < _SHARED_COPY_BYTES:
+            # Unlike `copy`, this keeps the GIL, which the event loop might wait long to get back.
+            return np.ndarray(value.shape, value.dtype, value.tobytes())
         # Ten thousand waiting requests for one array must not be ten thousand copies of it.
         copy = self._copies.get(id(value))
         if (

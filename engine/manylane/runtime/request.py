@@ -117,7 +117,8 @@ class Request(Execution):
             latency_ns = monotonic_ns() - self.submitted_ns
             tally.latencies_ns.append(latency_ns)
             version.tally.latencies_ns.append(latency_ns)
-            version.expected_ns = self.cpu_ns
+            if version.is_native:
+                version.expected_ns = self.cpu_ns
         else:
             status = self._explain(self.error)
         tally.counts[status] += 1

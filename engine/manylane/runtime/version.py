@@ -38,6 +38,7 @@ class Version:
         "drained",
         "expected_ns",
         "gone",
+        "is_native",
         "label",
         "model",
         "occupant",
@@ -61,8 +62,9 @@ class Version:
         self.label = label
         self.profiler = profiler
         self.tally = tally
+        self.is_native = model.is_native
         self.expected_ns = NEVER
-        """The CPU time of its last run."""
+        """The CPU time of its last run, if it is native."""
         self.requests: set[Job] = set()
         self.retired = False
         self.gone = Latch()

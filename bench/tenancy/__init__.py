@@ -1,0 +1,1 @@
+"""Scenarios for many tenants and many networks. See `python -m bench.tenancy --help`."""
