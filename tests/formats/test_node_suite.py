@@ -5,17 +5,25 @@ import pytest
 from manylane import ManylaneError
 from tests.formats import node_suite
 
-LINES = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
-KNOWN_FAILURES = {line for line in LINES if line and not line.startswith("#")}
+LEFT_TO_CHANCE = {
+    f"test_bernoulli{kind}{form}" for kind in ("", "_double") for form in ("", "_expanded")
+}
+"""These compare one unseeded draw with another, so they neither pass nor fail reliably."""
+
+
+def known_failures(backends):
+    lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
+    entries = [line.split() for line in lines if line and not line.startswith("#")]
+    return {name for name, *only_with in entries if set(only_with) <= set(backends)}
 
 
 @pytest.mark.parametrize("backends", [("reference",), ("cpu", "reference")], ids="+".join)
 def test_only_the_known_cases_fail(backends):
-    failures = {}
+    failures, known = {}, known_failures(backends)
     for case in node_suite.cases():
         try:
             node_suite.check(case, backends=backends)
         except (AssertionError, ManylaneError) as error:
             failures[case.name] = str(error)
-    assert {name: why for name, why in failures.items() if name not in KNOWN_FAILURES} == {}
-    assert KNOWN_FAILURES - failures.keys() == set(), "these pass now: take them off the list"
+    assert {name: failures[name] for name in failures.keys() - known - LEFT_TO_CHANCE} == {}
+    assert known - failures.keys() == set(), "these pass now: take them off the list"

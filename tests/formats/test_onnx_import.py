@@ -28,9 +28,8 @@ def constant_of(proto):
 @pytest.mark.parametrize("code", sorted(set(TensorProto.DataType.values()) - {0, 8}))
 def test_every_element_type_in_both_encodings(code, raw, count):
     dtype = helper.tensor_dtype_to_np_dtype(code)
-    values = np.resize(np.float32([1, 0.5, -2, 4, -1, 1, 2]).astype(np.int8).clip(1), count)
-    values = (values * np.resize([1, -1, 1], count)).astype(dtype)
-    listed = (not raw and count < 100) or (not raw and code == TensorProto.FLOAT)
+    values = np.resize([1, -1, 2, 4, -2, 1, 3], count).astype(np.int8).astype(dtype)
+    listed = not raw and (count < 100 or code == TensorProto.FLOAT)
     tensor = helper.make_tensor("w", code, [count], values) if listed else None
     got = constant_of(identity_of(tensor or numpy_helper.from_array(values, "w")))
     assert got.dtype == dtype
@@ -58,6 +57,16 @@ def test_sparse_initializers(indices):
     )
     proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
     assert constant_of(proto).tolist() == [[0, 7, 0], [0, 0, 8]]
+
+
+def test_sparse_tensors_share_one_limit(monkeypatch):
+    monkeypatch.setattr("manylane.formats.onnx.values.MAX_TENSOR_BYTES", 1000)
+    proto = model("g () => (y) { y = Add(v, w) }")
+    for name in "vw":
+        parts = numpy_helper.from_array(floats(1), name), numpy_helper.from_array(np.int64([0]))
+        proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [200]))
+    with pytest.raises(ModelError, match="limit of 1,000 bytes"):
+        read_model(proto)
 
 
 def test_inputs_outputs_and_metadata():
@@ -168,9 +177,8 @@ def test_real_weights_are_what_onnx_reads(name):
         stored |= {each.name: each for each in graph.initializer}
         for node in graph.node:
             graphs += [each.g for each in node.attribute if each.HasField("g")]
-            stored |= {
-                node.output[0]: each.t for each in node.attribute if node.op_type == "Constant"
-            }
+            if node.op_type == "Constant":
+                stored[node.output[0]] = node.attribute[0].t
     layers = [layer for graph in read_model(zoo.path(name)).walk() for layer in graph.layers]
     weights = [each for layer in layers for each in layer.operands if each.name in stored]
     assert len(weights) > 20

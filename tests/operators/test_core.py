@@ -49,7 +49,7 @@ def check_symbolically(op, x, *others, **attributes):
 def test_slice(size, start, end, step):
     x = np.arange(size, dtype=np.float32)
     result = check_symbolically("Slice", x, [start], [end], [0], [step])
-    # Going backwards, ONNX clamps a start before the axis to its first element, and Python does not.
+    # Going backwards, ONNX clamps a start that is before the axis, and Python does not.
     np.testing.assert_array_equal(result, x[max(start, -size) : end : step])
     (span,) = slice_spans(*constants([x, [start], [end], [0], [step]]))
     assert [span.start + span.step * i for i in range(span.length)] == result.tolist()
@@ -146,6 +146,11 @@ def test_arguments_that_do_not_fit_are_refused(op, others, attributes):
 def test_a_bad_index_is_named_with_its_range(op, index):
     with pytest.raises(IndexError, match=rf"index {index} is out of range \[-3, 2\]"):
         apply(op, np.ones(3), [index])
+
+
+def test_sizes_are_checked_in_bytes_before_computing():
+    with pytest.raises(ModelError, match="past the limit"):
+        compute(OPERATORS["ConstantOfShape"], [np.array([2**31])], {"value": np.ones(1)})
 
 
 def test_symbolic_dimensions_can_be_rearranged():

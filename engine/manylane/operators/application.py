@@ -19,6 +19,8 @@ from manylane.operators.definition import OPERATORS, Operator
 MISFITS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 """What Python and NumPy raise when a rule or a meaning is given arguments that do not fit."""
 
+_WIDEST_ELEMENT = 16
+
 
 def make_layer(
     op: str,
@@ -69,8 +71,8 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
         if not 0 < count <= most:
             raise ModelError(f"it has {count} outputs, and can have 1 to {most or 1}")
         for slot, tensor in enumerate(layer.outputs):
-            tensor.dtype = np.dtype(dtypes[slot] if isinstance(dtypes, list) else dtypes)
-            tensor.kind = kinds[slot] if isinstance(kinds, list) else kinds
+            tensor.dtype = np.dtype(_of_output(dtypes, slot))
+            tensor.kind = _of_output(kinds, slot)
             tensor.shape = None if shapes is None else shapes[slot]
             check_size(tensor.shape or (), tensor.dtype.itemsize)
 
@@ -135,15 +137,28 @@ def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[s
     """The outputs of an operator without subgraphs, as a list. Sizes are checked first."""
     if definition.shape and all(v is None or isinstance(v, np.ndarray) for v in values):
         tensors = [None if value is None else Tensor.constant(value) for value in values]
-        try:
-            for shape in output_shapes(definition, tensors, attributes):
-                check_size(shape or (), 1)
-        except Unknown:
-            pass
+        with suppress(Unknown):
+            _check_outputs(definition, tensors, attributes)
     with np.errstate(all="ignore"):
         results = definition.compute(*values, **attributes)
     results = results if isinstance(results, tuple) else (results,)
     return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+
+
+def _check_outputs(
+    definition: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+) -> None:
+    for slot, shape in enumerate(output_shapes(definition, inputs, attributes)):
+        check_size(shape or (), 1)
+        # The type rule is asked only where its answer can matter.
+        if shape and math.prod(shape) * _WIDEST_ELEMENT > MAX_TENSOR_BYTES:
+            dtypes = definition.dtype(*inputs, **attributes)
+            check_size(shape, np.dtype(_of_output(dtypes, slot)).itemsize)
+
+
+def _of_output(answers: Any, slot: int) -> Any:
+    """A type or kind rule gives one answer for all outputs, or a list."""
+    return answers[slot] if isinstance(answers, list) else answers
 
 
 @contextmanager

@@ -36,10 +36,6 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up"
     if to.itemsize == 1 and is_float(to) and saturate:
         largest = float(ml_dtypes.finfo(to).max)
         x = np.clip(widen(x), -largest, largest)
-    elif to.isbuiltin == _EXTENSION and not is_float(to):
-        if is_float(x.dtype):  # out of range is undefined for floats, while integers wrap
-            x = np.clip(widen(x), ml_dtypes.iinfo(to).min, ml_dtypes.iinfo(to).max)
-        x = x.astype(np.int64)
     return np.asarray(x).astype(to)
 
 

@@ -39,7 +39,7 @@ def _either(a: Tensor, b: Tensor) -> Tensor:
     shape = None
     if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
         shape = _fixed([m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)])
-    return Tensor("", a.dtype, shape, kind=a.kind if a.kind.startswith("optional") else b.kind)
+    return Tensor("", a.dtype, shape, kind=b.kind)
 
 
 def _fixed(dims: Sequence[Dim | None]) -> Shape:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, defs
@@ -26,19 +27,23 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 class Schema:
     """The standard's description of an operator at one opset."""
 
-    proto: defs.OpSchema
+    proto: Any  # the stubs of OpSchema lack everything about functions
     attribute_types: Mapping[str, int]
+    input_kinds: list[set[str]]
+    """The first three letters of each slot's types, which tell kinds apart in both spellings."""
     variadic_outputs: bool
 
     @property
     def is_function(self) -> bool:
         return self.proto.has_function or self.proto.has_context_dependent_function
 
-    def check_kind(self, slot: int, tensor: Tensor) -> None:
-        """Refuses a sequence, a map or an optional in a slot that takes none."""
-        allowed = self.proto.inputs[min(slot, len(self.proto.inputs) - 1)].types
-        if not any(each.startswith(tensor.kind[:3]) for each in allowed):
-            raise ModelError(f"input {tensor.name!r} cannot be of kind {tensor.kind}")
+    def check_kinds(self, inputs: Sequence[Tensor | None]) -> None:
+        """Refuses a sequence in a slot for a tensor, and the like."""
+        slots = itertools.chain(self.input_kinds, itertools.cycle(self.input_kinds[-1:]))
+        for tensor, allowed in zip(inputs, slots, strict=False):
+            if tensor and tensor.kind[:3] not in allowed:
+                given = f"{tensor.name!r}, of kind {tensor.kind}"
+                raise ModelError(f"{self.proto.name} cannot take {given}")
 
     def function(
         self, node: NodeProto, version: int, inputs: Sequence[Tensor | None]
@@ -73,9 +78,10 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
         return None
     known = defs.has(op_type, version, domain)
     proto = defs.get_schema(op_type, version, domain) if known else defs.get_schema(op_type, domain)
-    types = {name: int(each.type) for name, each in proto.attributes.items()}
+    types = {name: each.type.value for name, each in proto.attributes.items()}
     variadic = proto.outputs[-1].option == defs.OpSchema.FormalParameterOption.Variadic
-    return Schema(proto, types, variadic)
+    kinds = [{name[:3] for name in each.types} for each in proto.inputs]
+    return Schema(proto, types, kinds, variadic)
 
 
 def find_definition(op: str) -> Operator | None:

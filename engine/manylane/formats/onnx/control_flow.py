@@ -68,7 +68,6 @@ def _batched_scan(node: Node, read: Importer) -> None:
     batches = [node.operand(slot) for slot in range(1, len(node.inputs))]
     rows = [_slice_of(tensor, 0) for tensor in batches]
     inner = replace(node, version=9, inputs=list(rows), layers=[])
-    inner.attributes["scan_input_directions"] = inner.attributes.pop("directions", None)
     _scan(inner, read)
     captured = {tensor: replace(tensor) for tensor in filter(None, inner.inputs[len(rows) :])}
     inner.inputs[len(rows) :] = captured.values()

@@ -13,7 +13,8 @@ def in_running_order(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     """The file's own order, but with any node that is needed sooner moved ahead."""
     nodes = list(nodes)
     producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    entered, finished = set(), set()
+    entered: set[int] = set()
+    finished: set[int] = set()
     for root in range(len(nodes)):
         stack = [root]
         while stack:

@@ -134,9 +134,8 @@ class Scope:
         schema, steps = find_schema(domain_of(proto), proto.op_type, version), upgrades(op, version)
         if op == "Constant":
             return [self._constant(proto)]
-        for slot, tensor in enumerate(inputs):
-            if schema and tensor and tensor.kind != "tensor":
-                schema.check_kind(slot, tensor)
+        if schema:
+            schema.check_kinds(inputs)
         if not find_definition(op) and schema and schema.is_function:
             return self._inline(schema.function(proto, version, inputs), proto, name, inputs)
         outputs = [str(each) for each in proto.output]

@@ -74,6 +74,12 @@ def _scatter(node: Node) -> None:
     node.op = "ScatterElements"
 
 
+@upgrade("Scan", before=9)
+def _scan(node: Node) -> None:
+    """Its batch axis is dealt with along with its subgraph."""
+    node.attributes["scan_input_directions"] = node.attributes.pop("directions", None)
+
+
 @upgrade("CastLike")
 def _cast_like(node: Node) -> None:
     node.become("Cast", node.operand(0), to=node.operand(1).dtype, **node.attributes)

@@ -11,8 +11,10 @@ import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto
 
 from manylane.errors import ModelError, UnsupportedError
+from manylane.formats.files import relative_location
 from manylane.formats.mistakes import mistake
 from manylane.graph import Array, DType, Kind, Tensor, dims
+from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
 from manylane.operators.casts import bit_width
 
@@ -85,6 +87,7 @@ class Decoder:
         self._data = memoryview(data)
         self._read_external = read_external
         self._files: dict[str, memoryview] = {}
+        self._densified_bytes = 0
 
     def attribute(self, attribute: AttributeProto) -> Any:
         """Graphs and types stay as they are, since only their operator knows what they mean."""
@@ -135,6 +138,9 @@ class Decoder:
         values, indices = self.tensor(proto.values), self.tensor(proto.indices)
         shape = tuple(proto.dims)
         check_size(shape, values.itemsize)
+        self._densified_bytes += math.prod(shape) * values.itemsize
+        if self._densified_bytes > MAX_TENSOR_BYTES:
+            raise ModelError(f"sparse tensors expand past the limit of {MAX_TENSOR_BYTES:,} bytes")
         dense = (
             np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
         )
@@ -152,12 +158,13 @@ class Decoder:
             raise ModelError(
                 f"its data is in the external file {location!r}: load the model by path"
             )
-        if location not in self._files:
+        name = str(relative_location(location))  # one copy, however its name is spelled
+        if name not in self._files:
             try:
-                self._files[location] = memoryview(self._read_external(location))
+                self._files[name] = memoryview(self._read_external(name))
             except ModelError as error:
                 raise ModelError(f"its external data is not available: {error}") from error
-        file = self._files[location]
+        file = self._files[name]
         end = offset + (int(entries.get("length") or 0) or needed)
         if not 0 <= offset <= end <= len(file):
             cause = (
