@@ -69,3 +69,18 @@ def test_a_bad_index_is_named(op, shape, attributes, bad):
     compiled = program(lambda g, x, i: getattr(g, op)(x, i, **attributes), inputs, "cpu")
     with pytest.raises(InputError, match=rf"index {bad} in 'x1' is out of range \[-20, 19\]"):
         run_guarded(compiled, inputs, at_end=True)
+
+
+@pytest.mark.parametrize("scale_axis", [None, 0, 1, 2])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_quantized_table_is_gathered_first(axis, scale_axis):
+    table = noise(30, 20, 10, dtype=np.int8)
+    shape = () if scale_axis is None else (table.shape[scale_axis],)
+    levels = np.abs(noise(*shape)), noise(*shape, dtype=np.int8)
+
+    def build(g, indices):
+        return g.Gather(
+            g.DequantizeLinear(table, *levels, axis=scale_axis or 0), indices, axis=axis
+        )
+
+    check(build, indices_into(np.random.default_rng(0), 20, (2, 7)), tolerance=0, ops=["Gather"])

@@ -51,3 +51,14 @@ def test_requantization():
         return g.QuantizeLinear(g.DequantizeLinear(x, F(0.1), np.uint8(128)), F(0.04), np.int8(-3))
 
     check(build, noise(3, 1001, dtype=np.uint8), ops=["QuantizeLinear"])
+
+
+def test_residual_blocks_share_their_input_as_bytes():
+    def build(g, x):
+        for scale in (F(0.1), F(0.3)):
+            real = g.DequantizeLinear(x, scale)
+            branch = g.DequantizeLinear(g.QuantizeLinear(g.Neg(real), F(0.2), np.int8(1)), F(0.15))
+            x = g.QuantizeLinear(g.Add(real, branch), scale, np.int8(0))
+        return x
+
+    check(build, noise(500, dtype=np.int8), ops=["Neg", "Add", "Neg", "Add"])

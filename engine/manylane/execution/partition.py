@@ -50,7 +50,7 @@ class Stretch:
                     return False
                 keyed.add(tensor)
             elif layer not in self.settled and layer not in settled:
-                if any(each.op not in _SETTLEABLE for each in originals(layer)):
+                if not _can_settle(layer):
                     return False
                 settled.add(layer)
                 pending += layer.operands
@@ -80,6 +80,14 @@ def partition(graph: Graph, *, layer_by_layer: bool = False) -> list[Stretch | L
 def originals(layer: Layer) -> Sequence[Layer]:
     """The layers that a fused one stands for."""
     return layer.payload.part if layer.payload else [layer]
+
+
+def _can_settle(layer: Layer) -> bool:
+    """A fusion that reads past a layer cannot be taken apart, since that layer may be gone."""
+    part = originals(layer)
+    at_hand = {*layer.operands, *[tensor for each in part for tensor in each.outputs]}
+    needed = [tensor for each in part for tensor in each.operands if tensor.value is None]
+    return all(each.op in _SETTLEABLE for each in part) and at_hand.issuperset(needed)
 
 
 def _inline_branches(layer: Layer) -> dict[str, Stretch] | None:

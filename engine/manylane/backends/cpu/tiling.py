@@ -25,6 +25,15 @@ class Tiles(NamedTuple):
     width: int
 
 
+class Middle(NamedTuple):
+    """What a reduction's kernel needs besides its tiles. `elements` counts the whole input."""
+
+    inner: int
+    span: int
+    segments: int
+    elements: int
+
+
 def strides_of(shape: Sequence[int], itemsize: int) -> list[int]:
     """The strides of a contiguous tensor."""
     strides = []

@@ -171,6 +171,7 @@ _FORMULAS: dict[str, Any] = {
     "Softplus": softplus,
     "Softsign": lambda x: x / (1 + magnitude(x)),
     "Sqrt": sqrt,
+    "Square": lambda x: x * x,
     "Sub": lambda a, b: a - b,
     "Swish": lambda x, alpha: x * sigmoid(alpha * x),
     "Tanh": tanh,

@@ -14,6 +14,7 @@ from manylane.backends.cpu.lowering import (
     products,
     ranking,
     recurrent,
+    reductions,
     resize,
     views,
 )
@@ -47,6 +48,9 @@ _TYPES: list[type[NativeWorkload]] = [
     movement.Transpose,
     movement.Trilu,
     elementwise.Elementwise,
+    reductions.CumSum,
+    reductions.Reduce,
+    reductions.Search,
     views.Reshape,
 ]
 
@@ -57,6 +61,8 @@ FUSERS: list[Matcher] = [
     products.fuse_linear,
     pooling.Pool.fuse_quantizers,
     resize.Resize.fuse_quantizers,
+    gather.DequantizedGather.fuse,
+    reductions.QuantizedMean.fuse,
     elementwise.fuse_branching_chains,
     elementwise.fuse_chains,
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,9 +43,9 @@ class Elementwise(StridedCopy):
     def accepts(cls, layer: Layer) -> bool:
         return is_elementwise(layer)
 
-    def __init__(self, layer: Layer, settings: Settings) -> None:
+    def __init__(self, layer: Layer, settings: Settings, part: Sequence[Layer] = ()) -> None:
         super().__init__(layer, settings)
-        part: Sequence[Layer] = layer.payload.part if layer.payload else [layer]
+        part = part or [layer]
         tensors = [*layer.inputs, *[each.output for each in part]]
         slots = {tensor: slot for slot, tensor in enumerate(tensors) if tensor}
         self.rules = [
@@ -113,6 +114,22 @@ def _fuse(root: Layer, links: Links, waits_for: int) -> Fusion | None:
     readers = links.consumers[root.output]
     if 0 < len(readers) <= waits_for and _can_join(root, readers, links):
         return None
+    part = _grow(root, links)
+    layers = [*_shared_dequantizers(part, links), *part]
+    made = {layer.output for layer in layers}
+    # Parameters are aligned with an axis while planning, which a chain's own results cannot be.
+    levels = [x for layer in layers if layer.op in QUANTIZERS for x in layer.operands[1:]]
+    if len(layers) == 1 or not made.isdisjoint(levels):
+        return None
+    inputs = dict.fromkeys(x for layer in layers for x in layer.operands if x not in made)
+    main = next((layer for layer in reversed(part) if layer.op not in _MINOR_OPS), root)
+    attributes = {"chain": tuple(layer.op for layer in layers)}
+    build = functools.partial(Elementwise, part=layers)
+    return Fusion(part, main.op, list(inputs), root.outputs, attributes, build)
+
+
+def _grow(root: Layer, links: Links) -> list[Layer]:
+    """The root and the layers that nothing else needs, in running order."""
     part, taken = [root], {root}
     for layer in part:  # which grows, readers before what they read
         for tensor in layer.operands:
@@ -122,24 +139,22 @@ def _fuse(root: Layer, links: Links, waits_for: int) -> Fusion | None:
             if all(each in taken for each in readers) and _can_join(producer, readers, links):
                 part.append(producer)
                 taken.add(producer)
-    if len(part) == 1:
-        return None
-    part.reverse()
-    made = {layer.output for layer in part}
-    inputs = dict.fromkeys(x for layer in part for x in layer.operands if x not in made)
-    main = next((layer for layer in reversed(part) if layer.op not in _MINOR_OPS), root)
-    attributes = {"chain": tuple(layer.op for layer in part)}
-    return Fusion(part, main.op, list(inputs), root.outputs, attributes, Elementwise)
+    return part[::-1]
+
+
+def _shared_dequantizers(part: Sequence[Layer], links: Links) -> list[Layer]:
+    """Others need these too, but reading their bytes again is cheaper than reading their floats."""
+    read = dict.fromkeys(x for layer in part for x in layer.operands)
+    sources = [links.producer(x, "DequantizeLinear") for x in read]
+    return [each for each in sources if each and each not in part and is_elementwise(each)]
 
 
 def _can_join(producer: Layer, readers: Sequence[Layer], links: Links) -> bool:
-    """A result that is broadcast would be computed many times over, which only a cheap one may be."""
+    """A result that is broadcast would be computed many times over, so it has to be a cheap one.
+
+    A chain ends where it quantizes, since that is where the fastest instructions end.
+    """
     result, cheap = producer.output, producer.op == "DequantizeLinear"
-    if result in links.outputs or not is_elementwise(producer):
+    if result in links.outputs or producer.op == "QuantizeLinear" or not is_elementwise(producer):
         return False
-    return all(
-        is_elementwise(reader)
-        and (cheap or result.shape == reader.output.shape)
-        and not (reader.op in QUANTIZERS and result in reader.inputs[1:])
-        for reader in readers
-    )
+    return all(is_elementwise(x) and (cheap or result.shape == x.output.shape) for x in readers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -136,18 +137,18 @@ class DequantizedGather(Gather):
         if layer.op != "Gather" or not cls.accepts(layer):
             return None
         source = links.producer(layer.operand(0), "DequantizeLinear")
-        if not source or not links.sole_consumer(source.output) or not is_elementwise(source):
+        if not source or not is_elementwise(source):
             return None
         table, *levels = source.operands
         if any(each.value is None for each in source.operands):
             return None
         inputs = [table, layer.operand(1), *levels]
-        return Fusion([source, layer], layer.op, inputs, layer.outputs, layer.attributes, cls)
+        build = functools.partial(cls, source=source)
+        return Fusion([layer], layer.op, inputs, layer.outputs, layer.attributes, build)
 
-    def __init__(self, layer: Layer, settings: Settings) -> None:
+    def __init__(self, layer: Layer, settings: Settings, source: Layer) -> None:
         super().__init__(layer, settings)
-        source, self.chain = layer.payload.part[0], Chain(self)
-        self.scale_axis = source.attributes["axis"]
+        self.chain, self.scale_axis = Chain(self), source.attributes["axis"]
         operands = [self.chain.input(each.dtype) for each in source.operands]
         self.chain.finish(translate(self.chain, source, operands))
 

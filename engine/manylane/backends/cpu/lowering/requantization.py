@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.lowering.chain import Chain, Value, constant
+from manylane.backends.cpu.lowering.operations import is_elementwise
 from manylane.graph import Layer, Tensor
 
 _COMBINATIONS = ("Add", "Sub", "Mul")
@@ -23,7 +24,9 @@ def eight_bit_levels(layer: Layer) -> Levels | None:
     """The one constant, positive scale and the zero point of an 8-bit quantizer."""
     stored = layer.output if layer.op == "QuantizeLinear" else layer.operand(0)
     parameters = layer.operands[1:]
-    if stored.dtype.itemsize != 1 or any(p.value is None or p.size != 1 for p in parameters):
+    if stored.dtype.itemsize != 1 or not is_elementwise(layer):
+        return None
+    if any(each.value is None or each.size != 1 for each in parameters):
         return None
     scale, zero, *_ = (*[each.array.item() for each in parameters], 0)
     return Levels(np.float32(scale), zero) if 1e-30 < scale < 1e30 else None

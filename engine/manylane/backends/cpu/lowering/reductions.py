@@ -1,0 +1,258 @@
+"""Reductions, ArgMax and ArgMin, and CumSum."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from manylane.backends.cpu.lowering.chain import Chain, constant
+from manylane.backends.cpu.lowering.requantization import eight_bit_levels
+from manylane.backends.cpu.lowering.strided import StridedCopy, emit_tiles
+from manylane.backends.cpu.machine.kernel import Kernel
+from manylane.backends.cpu.tape import Operand, Tape, known
+from manylane.backends.cpu.tiling import Middle, even_part
+from manylane.backends.cpu.workload import FLOAT, Fusion, NativeWorkload, Settings
+from manylane.graph import DType, Layer, Links
+from manylane.operators.reductions import reduction_axes
+
+_DOUBLE, _INT32, _INT64 = np.dtype(np.float64), np.dtype(np.int32), np.dtype(np.int64)
+_TILE_ELEMENTS = 16_384
+_COLUMN_SEGMENT = 512
+"""Longer sums are made of partial sums, which also keeps their rounding errors small."""
+_STRIP = 64
+
+
+class _Recipe(NamedTuple):
+    prologue: str
+    operation: str
+    epilogue: str = ""
+
+
+_RECIPES = {
+    "ReduceL1": _Recipe("Abs", "Add"),
+    "ReduceL2": _Recipe("Square", "Add", "Sqrt"),
+    "ReduceLogSum": _Recipe("Identity", "Add", "Log"),
+    "ReduceMax": _Recipe("Identity", "Max"),
+    "ReduceMean": _Recipe("Identity", "Add", "Div"),
+    "ReduceMin": _Recipe("Identity", "Min"),
+    "ReduceProd": _Recipe("Identity", "Mul"),
+    "ReduceSum": _Recipe("Identity", "Add"),
+    "ReduceSumSquare": _Recipe("Square", "Add"),
+}
+
+
+class _Round(NamedTuple):
+    """One step over [outer, length, inner], which leaves a result for each segment of the length."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def segment(self) -> int:
+        most = _TILE_ELEMENTS if self.inner == 1 else _COLUMN_SEGMENT
+        return even_part(self.length or 1, most)
+
+    @property
+    def result(self) -> _Round:
+        return _Round(self.outer, -(-self.length // self.segment) or 1, self.inner)
+
+    def emit(self, tape: Tape, kernel: Kernel, **arguments: Any) -> None:
+        (outer, length, inner), segment, segments = self, self.segment, self.result.length
+        span = even_part(inner, max(_TILE_ELEMENTS // segment, _STRIP), _STRIP)
+        row_cost = (segment + 4) * (max(span, 16) if inner > 1 else 1) + 16
+        whole_rows = span == inner and segments == 1
+        height = even_part(outer, _TILE_ELEMENTS // row_cost) if whole_rows else 1
+        axes = [(outer, 1, 0, 0), (length, 0, 1, 0), (-(-inner // span), 0, 0, span)]
+        emit_tiles(
+            tape, kernel, axes, (height, segment), 0.1 * height * row_cost, (0, 1),
+            middle=Middle(inner, span, segments, math.prod(self)), **arguments,
+        )  # fmt: skip
+
+
+def _around(shape: tuple[int, ...], axis: int) -> _Round:
+    axis %= len(shape)
+    return _Round(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+
+def _is_number(dtype: DType) -> bool:
+    return dtype.kind in "iu" or dtype in (FLOAT, _DOUBLE)
+
+
+class Reduce(StridedCopy):
+    """Takes one round for each run of neighbouring axes, and more for a long one."""
+
+    ops = tuple(_RECIPES)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        dtype, recipe = layer.output.dtype, _RECIPES[layer.op]
+        if dtype.kind == "b":
+            return recipe.operation in ("Max", "Min")
+        return dtype == FLOAT if recipe.epilogue == "Log" else _is_number(dtype)
+
+    def __init__(self, layer: Layer, settings: Settings, quantizers: Sequence[Layer] = ()) -> None:
+        """`quantizers` have constant 8-bit levels, and are applied to the result."""
+        super().__init__(layer, settings)
+        source, recipe = layer.operand(0).dtype, _RECIPES[layer.op]
+        total, self.partial = self._types(source, recipe)
+        self.first = self._fold(recipe.operation, recipe.prologue, source, total)
+        self.later = self._fold(recipe.operation, "Identity", self.partial, self.partial)
+        self.averages, self.chain = recipe.epilogue == "Div", None
+        if recipe.epilogue:
+            self.chain = chain = Chain(self)
+            operands = [chain.input(self.partial) for _ in range(1 + self.averages)]
+            result = chain.apply(recipe.epilogue, *operands)
+            for each in quantizers:
+                levels = map(constant, eight_bit_levels(each) or ())
+                result = chain.apply(each.op, result, *levels, to=each.output.dtype)
+            chain.finish(chain.cast(result, layer.output.dtype))
+
+    def _types(self, source: DType, recipe: _Recipe) -> tuple[DType, DType]:
+        """The type that the first round works in, and the type of partial results."""
+        total = _DOUBLE if recipe.epilogue and source.kind != "f" else source
+        return total, total
+
+    def _fold(
+        self, operation: str, prologue: str, source: DType, total: DType
+    ) -> tuple[Kernel, Operand]:
+        types = {"source": source, "total": total, "result": self.partial}
+        names = {role: "uint8" if each.kind == "b" else each.name for role, each in types.items()}
+        kernel = self.use("reduction.fold", operation=operation, prologue=prologue, **names)
+        return kernel, known(np.array(_neutral(operation, total), total))
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        x, shape = inputs[0], self.shapes(*inputs)[0]
+        if 0 in shape:
+            return tape.allocate(shape, self.dtypes[0])
+        axes = reduction_axes(x, (*inputs, None)[1], self.attributes["noop_with_empty_axes"])
+        y, (kernel, neutral) = x, self.first
+        for each in _rounds(x.shape, axes):
+            source, y = y, tape.allocate(each.result, self.partial)
+            each.emit(tape, kernel, x=source, y=y, neutral=neutral)
+            kernel, neutral = self.later
+        y = y.view(shape)
+        if self.chain:
+            count = [known(self.partial.type(x.count // y.count))] if self.averages else []
+            y = self.chain.emit(tape, [y, *count], shape)
+        tape.count(x.count, x.nbytes + y.nbytes)
+        return y
+
+
+def _neutral(operation: str, dtype: DType) -> Any:
+    if operation in ("Add", "Mul"):
+        return operation == "Mul"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype.name).min if operation == "Max" else np.iinfo(dtype.name).max
+    low, high = (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+    return low if operation == "Max" else high
+
+
+def _rounds(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[_Round]:
+    """At least one. Outer axes go first, since their columns are long."""
+    if 0 in shape:
+        return [_Round(1, 0, math.prod(n for axis, n in enumerate(shape) if axis not in axes))]
+    marked = [(axis in axes, length) for axis, length in enumerate(shape) if length != 1]
+    rounds, outer, inner = [], 1, math.prod(shape)
+    for reduced, run in itertools.groupby(marked, lambda pair: pair[0]):
+        length = math.prod([pair[1] for pair in run])
+        inner //= length
+        while reduced and length > 1:
+            rounds.append(_Round(outer, length, inner))
+            length = rounds[-1].result.length
+        outer *= length
+    return rounds or [_Round(1, 1, outer)]
+
+
+class QuantizedMean(Reduce):
+    """Sums 8-bit values as they are. Only the means are dequantized, and quantized again."""
+
+    @classmethod
+    def fuse(cls, layer: Layer, links: Links) -> Fusion | None:
+        if layer.op != "ReduceMean" or layer.output.dtype != FLOAT:
+            return None
+        source = links.producer(layer.operand(0), "DequantizeLinear")
+        if not source or not eight_bit_levels(source):
+            return None
+        if any(axes.value is None for axes in layer.operands[1:]):
+            return None
+        sink = links.sole_consumer(layer.output, "QuantizeLinear")
+        part = [layer, sink] if sink and eight_bit_levels(sink) else [layer]
+        build = functools.partial(cls, quantizers=[source, *part[1:]])
+        inputs = [source.operand(0), *layer.inputs[1:]]
+        return Fusion(part, layer.op, inputs, part[-1].outputs, layer.attributes, build)
+
+    def _types(self, source: DType, recipe: _Recipe) -> tuple[DType, DType]:
+        return _INT32, FLOAT
+
+
+class Search(NativeWorkload):
+    ops = ("ArgMax", "ArgMin")
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return _is_number(layer.operand(0).dtype)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use(
+            "search.extreme",
+            dtype=layer.operand(0).dtype.name,
+            smallest=self.op == "ArgMin",
+            last=bool(self.attributes["select_last_index"]),
+        )
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        x, shape = inputs[0], self.shapes(*inputs)[0]
+        if 0 in shape:
+            return tape.allocate(shape, _INT64)
+        each, origins = _around(x.shape, self.attributes["axis"]), None
+        while True:
+            y = tape.allocate(each.result, _INT64)
+            winners = tape.allocate(each.result, x.dtype) if each.result.length > 1 else None
+            each.emit(tape, self.kernel, x=x, y=y, winners=winners, origins=origins)
+            if winners is None:
+                tape.count(inputs[0].count)
+                return y.view(shape)
+            each, x, origins = each.result, winners, y
+
+
+class CumSum(NativeWorkload):
+    """A long axis takes several steps, so that a run can pause between them."""
+
+    ops = ("CumSum",)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return _is_number(layer.output.dtype) and layer.operand(1).value is not None
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("sequence.running_sum", dtype=layer.output.dtype.name)
+
+    def plan(self, tape: Tape, *inputs: Any) -> Operand:
+        (x, axis), y = inputs, self.output(tape, *inputs)
+        if not y.count:
+            return y
+        outer, length, inner = _around(x.shape, axis.array.item())
+        segment = even_part(length, 2 * _TILE_ELEMENTS // min(inner, 8))
+        width = even_part(inner, max(_TILE_ELEMENTS // segment, 16), 16)
+        height = even_part(outer, _TILE_ELEMENTS // (segment * width))
+        origin, stride = (
+            ((length - 1) * inner, -inner) if self.attributes["reverse"] else (0, inner)
+        )
+        for first in range(0, length, segment):
+            emit_tiles(
+                tape, self.kernel, [(outer, length * inner), (inner, 1)], (height, width),
+                height * segment * (1 + width / 4),
+                x=x, y=y, origin=origin, stride=stride, down=length * inner,
+                first=first, last=min(first + segment, length),
+                exclusive=bool(self.attributes["exclusive"]),
+            )  # fmt: skip
+        tape.count(x.count, 2 * x.nbytes)
+        return y
