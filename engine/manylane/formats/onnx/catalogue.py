@@ -21,6 +21,7 @@ Opsets: TypeAlias = Mapping[str, int]
 OLDEST_OPSET = 7
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 """The newest opsets whose meaning is known here, whatever the installed `onnx` knows."""
+_LARGEST_VERSION = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,9 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     """Runtimes took some operators before the standard did, so a later schema serves too."""
     if not (op_type + domain).isascii() or not defs.has(op_type, domain):
         return None
-    known = defs.has(op_type, version, domain)
-    proto = defs.get_schema(op_type, version, domain) if known else defs.get_schema(op_type, domain)
+    if not defs.has(op_type, version, domain):
+        version = _LARGEST_VERSION
+    proto: Any = defs.get_schema(op_type, version, domain)
     types = {name: each.type.value for name, each in proto.attributes.items()}
     variadic = proto.outputs[-1].option == defs.OpSchema.FormalParameterOption.Variadic
     kinds = [{name[:3] for name in each.types} for each in proto.inputs]
@@ -105,7 +107,7 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
                 f"is {NEWEST_OPSETS[domain]}, so export the model with that or an older one"
             )
     # Some converters list a domain that they do not use with a meaningless version.
-    return {domain: min(max(version, 1), 2**31 - 1) for domain, version in opsets.items()}
+    return {domain: min(max(version, 1), _LARGEST_VERSION) for domain, version in opsets.items()}
 
 
 def opset_of(node: NodeProto, opsets: Opsets) -> int:
