@@ -128,7 +128,7 @@ def _plot(latencies, file):
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
     for name, values in latencies.items():
-        label = f"{name}: p99 {np.percentile(values, 99):.3g} ms"
+        label = f"{name}: p99 {np.percentile(values, 99):,.2f} ms"
         axes.plot(sorted(values), np.linspace(0, 100, len(values)), label=label, linewidth=2)
     axes.set(
         title="A small model's latency while a large one floods both cores",

@@ -3,9 +3,13 @@
 import asyncio
 import random
 import signal
+import sys
 import threading
+import time
+from pathlib import Path
 
 import anyio
+import onnx.parser
 import pytest
 
 import manylane as ml
@@ -221,3 +225,31 @@ def test_fork_and_a_forgotten_close():
         loop.run_until_complete(asyncio.sleep(0.01))
     """)
     assert printed.split()[-2:] == ["inference.cancelled", "network.unloaded"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+async def test_an_idle_runtimes_threads_never_wake(runtime):
+    def activity():
+        own = [thread for thread in threading.enumerate() if thread.name.startswith("manylane")]
+        assert len(own) > runtime.threads
+        return [Path(f"/proc/self/task/{each.native_id}/schedstat").read_text() for each in own]
+
+    def is_still():
+        before = activity()
+        time.sleep(0.15)
+        return activity() == before
+
+    net = await runtime.load(h.softmaxes())
+    await net.infer(h.rows(0, 4000))
+    await h.until(is_still)
+
+
+async def test_a_load_sees_the_latest_definition_of_a_custom_operator(runtime):
+    source = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "test.runtime": 1]>
+        scaled (float[1] x) => (float[1] y) { y = test.runtime.Scale(x) }
+    """).SerializeToString()
+    ml.custom_operator("test.runtime.Scale")(lambda x: 2 * x)
+    first = await runtime.load(source)
+    ml.custom_operator("test.runtime.Scale")(lambda x: 3 * x)
+    assert [net.run([1])[0].item() for net in (first, await runtime.load(source))] == [2, 3]

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import tempfile
+import time
 import weakref
 
 import numpy as np
@@ -150,7 +151,7 @@ async def test_runs_wait_for_working_memory_and_stay_within_the_budget(runtime):
 async def test_an_evicted_network_is_not_kept_out_by_a_flood():
     async with ml.Runtime(threads=2, memory_budget=ONE_AND_A_HALF) as runtime:
         evicted = await runtime.load(h.linear(0), tenant="patient")
-        flooded = await runtime.load(h.linear(1), debug_callback=lambda *_: h.time.sleep(0.002))
+        flooded = await runtime.load(h.linear(1), debug_callback=lambda *_: time.sleep(0.002))
 
         async def flood():
             while True:

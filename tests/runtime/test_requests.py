@@ -10,6 +10,7 @@ import pytest
 from onnx import helper
 
 import manylane as ml
+from tests import zoo
 from tests.runtime import helpers as h
 
 
@@ -198,3 +199,16 @@ async def test_a_graph_that_mixes_rows_is_not_batched(runtime):
     node = helper.make_node("Softmax", ["x"], ["y"], axis=0)
     with pytest.raises(ml.UnsupportedError, match="independent"):
         await runtime.load(h.model([node], [h.info("x")], [h.info("y")]), max_batch=2)
+
+
+async def test_a_real_models_bits_do_not_depend_on_threads_or_preemption(runtime):
+    name = "mlperf_vww_mobilenetv1_f32.onnx"
+    feeds = [zoo.feed(name, seed) for seed in range(4)]
+    with ml.Runtime(threads=1) as single:
+        alone = [single.load_blocking(zoo.path(name)).run(x)[0].tobytes() for x in feeds]
+    net = await runtime.load(zoo.path(name))
+    assert [net.run(x)[0].tobytes() for x in feeds] == alone
+    flood = asyncio.gather(*(net.infer(x, priority=ml.Priority.LOW) for x in 16 * feeds))
+    while not flood.done():
+        assert (await net.infer(feeds[0], priority=ml.Priority.HIGH))[0].tobytes() == alone[0]
+    assert [outputs[0].tobytes() for outputs in await flood] == 16 * alone

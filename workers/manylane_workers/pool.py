@@ -145,7 +145,7 @@ class Pool:
                 job, recruitments = slot.job, self._recruitments
                 nap = not may_assist and self._wants_help()
             if slot.finished and not slot.may_hold_back(job):
-                slot.announce()
+                slot.announce(job)
             if job is not None:
                 slot.finished += self._advance(slot, job)
                 job, may_assist = None, True  # A sleeping worker must not keep its last job alive.

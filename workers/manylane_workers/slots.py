@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Protocol
@@ -14,6 +16,9 @@ SHORT_NS = 400_000
 MOST_HELD_BACK = 32
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
+
+# Not `os.sched_yield`, which keeps the GIL in the older Pythons.
+_yield_core = ctypes.CDLL(None).sched_yield if sys.platform == "linux" else None
 
 
 class Flag(Protocol):
@@ -73,10 +78,16 @@ class Slot:
         held = len(self.finished)
         return held < MOST_HELD_BACK and held * job.expected_ns < SHORT_NS
 
-    def announce(self) -> None:
+    def announce(self, going_on_to: Job | None = None) -> None:
+        """Wakes those who wait for the finished jobs."""
         for job in self.finished:
             job.open()
+        # With every core busy, Linux now and then leaves a woken thread waiting for milliseconds.
+        # The caller of a job that went ahead of another is just who should not, so stand aside.
+        urgent = going_on_to is not None and going_on_to.queue is not self.finished[0].queue
         self.finished.clear()
+        if urgent and _yield_core is not None:
+            _yield_core()
 
 
 def deserves_help(slots: Sequence[Slot], policy: FairPolicy, rival: Queue) -> bool:

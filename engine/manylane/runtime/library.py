@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from manylane.profiling.profiler import Profiler
 from manylane.runtime.options import Properties
+from manylane.runtime.pages import trim_heap
 from manylane.runtime.ports import Ports
 from manylane.runtime.weights import Weights, WeightStore
 
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from manylane.execution import Program
     from manylane.formats import Fetched
     from manylane.optimizer import Fallback
-
-_WORTH_TRIMMING_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -63,7 +60,7 @@ class Library:
         except BaseException:
             self._store.release(weights)
             raise
-        if key is not None:
+        if model.key is not None:
             with self._lock:
                 self._shared.setdefault(key, {})[weights] = model
         del fetched
@@ -84,10 +81,13 @@ class Library:
         from manylane.backends.registry import create_backends
         from manylane.execution import Program
         from manylane.formats import read_model
+        from manylane.operators.custom import is_custom
         from manylane.optimizer import optimize
 
         backends = create_backends(properties.backends, properties.precision)
         graph = read_model(source, signature=properties.signature)
+        if any(is_custom(layer.op) for each in graph.walk() for layer in each.layers):
+            key = None  # The application may redefine its operator before the next load.
         profiler = _switch(graph.profiler, properties)
         fallbacks = optimize(
             graph, backends, input_shapes=properties.input_shapes, batched=properties.max_batch > 1
@@ -99,14 +99,6 @@ class Library:
             layer.backend == "cpu" for layer in program.layers
         )
         return Model(program, ports, graph.name, fallbacks, is_native, key), profiler
-
-
-def trim_heap(freed_bytes: int) -> None:
-    """Makes glibc give back what a large load has freed, which it would otherwise keep."""
-    if freed_bytes >= _WORTH_TRIMMING_BYTES and sys.platform == "linux":
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-        if trim is not None:
-            trim(0)
 
 
 def _switch(profiler: Profiler, properties: Properties) -> Profiler:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from manylane.errors import OverloadedError
 from manylane.profiling.records import NetworkLabel
 from manylane.runtime.accounts import Occupant
-from manylane.runtime.library import trim_heap
+from manylane.runtime.pages import trim_heap
 from manylane.runtime.statistics import Tally
 from manylane.runtime.version import Version
 

@@ -7,7 +7,6 @@ import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from manylane.errors import UsageError
@@ -154,7 +153,7 @@ def _shapes(key: str, value: object) -> Mapping[str, tuple[Any, ...]] | None:
         isinstance(shape, tuple | list) for shape in value.values()
     ):
         raise UsageError(f"{key} must map input names to shapes, as {{'x': (1, 3)}}, not {value!r}")
-    return MappingProxyType({name: tuple(shape) for name, shape in value.items()})
+    return {name: tuple(shape) for name, shape in value.items()}
 
 
 def _callback(key: str, value: object) -> object:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -11,10 +13,26 @@ import numpy as np
 from manylane.errors import OverloadedError
 
 HUGE_PAGE = 2 << 20
+_MEGABYTE = 1 << 20
+_THREAD_HEAP_BYTES = 64 << 20
 
 
 def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
+
+
+def trim_heap(freed_bytes: int) -> None:
+    """Makes glibc give back what this thread has just freed, which it would otherwise keep."""
+    if freed_bytes < 4 * _MEGABYTE or sys.platform != "linux":
+        return
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is None:
+        return
+    # malloc_trim skips the free end of a thread's heap, which after a load is tens of megabytes.
+    # Allocating past it, without touching anything, turns that end into a gap for the moment.
+    count = (freed_bytes + _THREAD_HEAP_BYTES) // _MEGABYTE
+    filler = [np.empty(_MEGABYTE, np.uint8) for _ in range(count)]
+    del filler[:-1]
+    trim(0)
 
 
 class Pages:

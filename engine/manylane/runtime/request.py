@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Execution(Job):
     """Runs a version's program on some values, within the memory budgets."""
 
-    __slots__ = ("core", "lease", "outputs", "run", "targets", "tenant", "values", "version")
+    __slots__ = ("core", "lease", "out", "outputs", "run", "targets", "tenant", "values", "version")
 
     def __init__(
         self, core: Core, version: Version, tenant: TenantState, queue: Queue, timeout: float | None
@@ -42,7 +42,10 @@ class Execution(Job):
         self.expected_ns = version.expected_ns
         self.lease = Lease(version.occupant, tenant.account)
         self.values: list[Value] = []
+        self.out: dict[int, Array] | None = None
+        """The caller's arrays, by output position."""
         self.targets: dict[int, Array] | None = None
+        """What the run writes: those same arrays, or stand-ins for the ones it cannot."""
         self.run: Run | None = None
         self.outputs: list[Value] = self.values
 
@@ -67,6 +70,11 @@ class Execution(Job):
         finally:
             self.helped_ns += run.assisted_ns - helped_ns
         self.outputs = run.outputs
+        if self.out and self.targets:
+            for position, array in self.out.items():
+                if not np.may_share_memory(array, self.targets[position]):
+                    np.copyto(array, self.targets[position])
+                self.outputs[position] = array
         return Progress.FINISHED
 
     def require(self, nbytes: int) -> int:
@@ -81,7 +89,7 @@ class Execution(Job):
 class Request(Execution):
     """It is in `version.requests`, and uses its handle, from its making until its `finish`."""
 
-    __slots__ = ("batch", "context", "handle", "out", "planning_ns", "ports")
+    __slots__ = ("batch", "context", "handle", "planning_ns", "ports")
     ports: Ports
 
     def __init__(
@@ -90,7 +98,6 @@ class Request(Execution):
         Execution.__init__(self, core, version, tenant, queue, timeout)
         self.context = copy_context()
         self.handle: WorkingMemory | None = None
-        self.out: dict[int, Array] | None = None
         self.batch = 1
         self.planning_ns = 0
         if version.profiler.enabled and version.profiler.samples_next():
@@ -112,8 +119,6 @@ class Request(Execution):
             self.planning_ns = self.run.planning_ns
         status: Status = "ok"
         if self.error is None:
-            if self.out:
-                self._deliver(self.out)
             latency_ns = monotonic_ns() - self.submitted_ns
             tally.latencies_ns.append(latency_ns)
             version.tally.latencies_ns.append(latency_ns)
@@ -148,20 +153,13 @@ class Request(Execution):
         self.finish()
         self.open()
 
-    def _deliver(self, out: dict[int, Array]) -> None:
-        assert self.targets is not None
-        for position, array in out.items():
-            if not np.may_share_memory(array, self.targets[position]):
-                np.copyto(array, self.targets[position])
-            self.outputs[position] = array
-
     def _explain(self, error: BaseException) -> Status:
         """Turns the pool's errors into Manylane's, and gives the request's status."""
         version = self.version
         name = f"network {version.label.name!r}"
+        if isinstance(error, TimedOut | Cancelled) and not version.occupant.resident:
+            self.core.memory.bring_back(version.occupant)  # Or impatient callers never get it.
         if isinstance(error, TimedOut):
-            if not version.occupant.resident:  # Or impatient callers would never get it back.
-                self.core.memory.bring_back(version.occupant)
             seconds = (self.deadline_ns - self.submitted_ns) / 1e9
             stage = "running" if self.started_ns else "waiting to start"
             self.error = DeadlineError(f"{name}: the timeout of {seconds:g} s passed while {stage}")

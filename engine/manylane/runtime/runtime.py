@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from functools import partial
-from types import MappingProxyType, TracebackType
+from types import TracebackType
 from typing import Any, Self, Unpack
 
 from manylane.errors import UsageError
@@ -107,7 +107,7 @@ class Runtime:
             working_bytes=memory.working_bytes(memory.total),
             spilled_bytes=memory.store.spill.used_bytes,
             dropped_events=core.events.dropped,
-            tenants=MappingProxyType(tenants),
+            tenants=tenants,
             networks=tuple(map(self._of_network, self.networks)),
         )
 
