@@ -62,3 +62,20 @@ def test_residual_blocks_share_their_input_as_bytes():
         return x
 
     check(build, noise(500, dtype=np.int8), ops=["Neg", "Add", "Neg", "Add"])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 3001)])
+def test_a_function_of_bytes_is_exact(shape, dtype):
+    def build(g, x):
+        real = g.Mul(g.DequantizeLinear(x, F(0.1), dtype(9)), np.full((1,) * len(shape), 3, F))
+        return g.QuantizeLinear(g.Sin(real), F(1 / 120), np.uint8(128))
+
+    check(build, np.array(noise(*shape, dtype=dtype)), ops=["Sin"])
+
+
+def test_a_constant_of_higher_rank_still_adds_axes():
+    def build(g, x):
+        return g.QuantizeLinear(g.Mul(g.DequantizeLinear(x, F(0.1)), F([[[3]]])), F(0.5))
+
+    check(build, noise(40, dtype=np.uint8))

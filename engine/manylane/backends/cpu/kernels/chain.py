@@ -33,6 +33,10 @@ def _spread(buffer: Pointer, x: Pointer, layout: Ints, tiles: Tiles, rows: int) 
     row_bytes = tiles.columns * size
     if across:
         copy_rows(buffer, row_bytes, x, 0, tiles.height, row_bytes)
+    elif down and row_bytes <= 16:
+        for row in range(rows):
+            words = typed(buffer + row * row_bytes, np.int64)
+            words[0] = words[1] = repeated_word(x + row * size, size)
     elif down:
         for row in range(rows):
             fill_beyond(buffer + row * row_bytes, repeated_word(x + row * size, size), row_bytes)

@@ -79,23 +79,22 @@ def requantize(operation: str, operands: str, result: str) -> Entry:
     """Dequantizes, combines and quantizes 8-bit values in registers, rounding as each step would.
 
     It reads the result's scale, the least and the greatest quotient and the zero point, then the
-    values, scale and zero point of each of one or two `operands`.
+    values, scale and zero point of each of the two `operands`.
     """
     types = operands.split()
-    first, second, target = _stored(types[0]), _stored(types[-1]), _stored(result)
+    first, second, target = _stored(types[0]), _stored(types[1]), _stored(result)
     dequantize = formula("DequantizeLinear", types[0], "float32")
-    combine = formula(operation, "float32", "float32") if types[1:] else inline(lambda a, b: a)
-    last = 1 + 3 * len(types)
+    combine = formula(operation, "float32", "float32")
 
     @routine
     def requantize(instruction: int, registers: int, count: int, _: int) -> int:
         code = instruction, registers
         y = _register(*code, RESULT, target)[0]
-        a, b = _register(*code, OPERANDS + 4, first), _register(*code, OPERANDS + last, second)
+        a, b = _register(*code, OPERANDS + 4, first), _register(*code, OPERANDS + 7, second)
         scale, low, high = _constant(*code, 0), _constant(*code, 1), _constant(*code, 2)
         zero = convert(_constant(*code, 3), np.int32)
         a_scale, a_zero = _constant(*code, 5), _constant(*code, 6)
-        b_scale, b_zero = _constant(*code, last + 1), _constant(*code, last + 2)
+        b_scale, b_zero = _constant(*code, 8), _constant(*code, 9)
         for start in range(0, count, STEP):
             at = min(start, count - STEP)
             for part in range(0, STEP, LANES):

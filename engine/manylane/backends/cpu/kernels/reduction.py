@@ -30,6 +30,7 @@ from manylane.backends.cpu.vectors import (
 )
 from manylane.backends.cpu.vectors.entry import Entry
 from manylane.backends.cpu.vectors.lanewise import across_lanes
+from manylane.backends.cpu.vectors.shuffles import pick
 
 STREAMS = 4
 """Independent totals, which hide the latency of combining."""
@@ -86,6 +87,18 @@ def fold(operation: str, prologue: str, source: str, total: str, result: str) ->
                     at = position * inner + stream * LANES
                     totals[stream] = combine(totals[stream], term(x + at, readable - at))
 
+    @inline
+    def across_rows(y: Any, x: Any, rows: int, length: int, start: Vector) -> None:
+        """Rows too short for a vector each get a lane. The last group overlaps the one before."""
+        starts = local(length, LANES)
+        for lane in range(LANES):
+            starts[lane] = lane * length
+        for top in range(0, rows, LANES):
+            row, total = min(top, rows - LANES), start
+            for at in range(row * length, (row + 1) * length):
+                total = combine(total, prepare(convert(pick(x + at, starts), total_type)))
+            store(y + row, total)
+
     @kernel
     def fold(
         item: int,
@@ -102,6 +115,9 @@ def fold(operation: str, prologue: str, source: str, total: str, result: str) ->
             rows, length = locate(tiles, axes, tile, corner, 3)
             first, target, width = place(middle, tiles, corner)
             results = typed(y, result_type) + target
+            if inner == 1 and length < LANES <= rows:
+                across_rows(results, typed(x, source_type) + first, rows, length, start)
+                continue
             for row in range(rows):
                 at = first + row * tiles.columns * inner
                 values, readable = typed(x, source_type) + at, middle.elements - at

@@ -23,6 +23,7 @@ from manylane.backends.cpu.vectors import (
     load_lanes,
     local,
     maximum,
+    minimum,
     reduce_max,
     reinterpret,
     splat,
@@ -31,7 +32,7 @@ from manylane.backends.cpu.vectors import (
     where,
 )
 from manylane.backends.cpu.vectors.entry import Entry
-from manylane.backends.cpu.vectors.lanewise import highest_bit, lowest_bit, mask_bits
+from manylane.backends.cpu.vectors.lanewise import highest_bit, least, lowest_bit, mask_bits
 
 
 def _keys(dtype: np.dtype[Any], smallest: bool) -> tuple[Any, Any]:
@@ -52,6 +53,22 @@ def _row_searcher(dtype: np.dtype[Any], smallest: bool, last: bool) -> Any:
     element, size, (key_type, key) = dtype.type, dtype.itemsize, _keys(dtype, smallest)
     lanes = max(LANES, 32 // size) if size < 4 else LANES
     lowest, choose = int(np.iinfo(key_type).min), highest_bit if last else lowest_bit
+
+    @inline
+    def among_words(keys: Vector, positions: Vector, length: int) -> int:
+        keys = where(positions < length, keys, lowest)
+        return choose(mask_bits(keys == reduce_max(keys)) & mask_bits(positions < length))
+
+    @inline
+    def among_bytes(keys: Vector, positions: Vector, length: int) -> int:
+        """Each byte's rank goes above its position in 16 bits, so that the least tells both."""
+        outside = where(positions < length, positions ^ positions, -1)
+        ranks = reinterpret(keys ^ ~lowest | outside, np.uint16)
+        ties = reinterpret((length - 1 - positions if last else positions) | outside, np.uint16)
+        found = least(minimum(ranks << 8 | ties & 0xFF, ranks & 0xFF00 | ties >> 8)) & 0xFF
+        return length - 1 - found if last else found
+
+    in_vector = among_bytes if size == 1 else among_words
 
     @inline
     def in_long_row(x: Any, length: int) -> int:
@@ -76,14 +93,13 @@ def _row_searcher(dtype: np.dtype[Any], smallest: bool, last: bool) -> Any:
         spare, numbers = local(element(0), lanes), local(key_type(0), lanes)
         for lane in range(lanes):
             spare[lane], numbers[lane] = 0, lane
-        within = load_lanes(numbers, lanes) < length
+        positions = load_lanes(numbers, lanes)
         for row in range(rows):
             values = x + row * length
             if row * length + lanes > readable:
                 copy_bytes(spare, values, length * size)
                 values = spare
-            keys = where(within, key(load_lanes(values, lanes)), lowest)
-            y[row] = choose(mask_bits(keys == reduce_max(keys)) & mask_bits(within))
+            y[row] = in_vector(key(load_lanes(values, lanes)), positions, length)
 
     return in_rows
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from manylane.backends.cpu.lowering.chain import Chain, Value, constant
+from manylane.backends.cpu.lowering.lookup import Lookup, tabulated_input
 from manylane.backends.cpu.lowering.operations import QUANTIZERS, TYPES, is_elementwise, translate
 from manylane.backends.cpu.lowering.requantization import requantize
 from manylane.backends.cpu.lowering.strided import StridedCopy
@@ -29,7 +30,7 @@ class _Rule(NamedTuple):
 
 
 class _Feed(NamedTuple):
-    """An input of the chain. A quantizer's parameter lies along `axis` of the tensor in `beside`."""
+    """An input of the chain. A quantizer's parameter lies along `axis` of the slot `beside`."""
 
     slot: int
     beside: int | None = None
@@ -121,11 +122,12 @@ def _fuse(root: Layer, links: Links, waits_for: int) -> Fusion | None:
     levels = [x for layer in layers if layer.op in QUANTIZERS for x in layer.operands[1:]]
     if len(layers) == 1 or not made.isdisjoint(levels):
         return None
-    inputs = dict.fromkeys(x for layer in layers for x in layer.operands if x not in made)
+    inputs = [*dict.fromkeys(x for layer in layers for x in layer.operands if x not in made)]
     main = next((layer for layer in reversed(part) if layer.op not in _MINOR_OPS), root)
     attributes = {"chain": tuple(layer.op for layer in layers)}
-    build = functools.partial(Elementwise, part=layers)
-    return Fusion(part, main.op, list(inputs), root.outputs, attributes, build)
+    x = tabulated_input(layers, inputs)
+    build = functools.partial(Lookup if x else Elementwise, part=layers)
+    return Fusion(part, main.op, [x] if x else inputs, root.outputs, attributes, build)
 
 
 def _grow(root: Layer, links: Links) -> list[Layer]:

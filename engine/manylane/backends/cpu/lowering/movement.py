@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from manylane.operators.slicing import pad_widths, slice_spans
 
 
 class Transpose(StridedCopy):
-    ops = ("Transpose",)
+    ops: ClassVar[tuple[str, ...]] = ("Transpose",)
     transposes = True
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
@@ -143,7 +143,7 @@ class Split(Joining):
 
 
 class Pad(StridedCopy):
-    """Copies the middle, then pads axis by axis from the innermost, which also fills the corners."""
+    """Copies the middle, then pads axis by axis from the innermost, which fills the corners."""
 
     ops = ("Pad",)
 
@@ -152,9 +152,9 @@ class Pad(StridedCopy):
         self.border = self.use("movement.border")
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        x, pads, value, axes = (*inputs, None, None)[:4]
-        shape = self.shapes(*inputs)[0]
-        widths: list[Any] = pad_widths(x, pads, axes)
+        x, shape = inputs[0], self.shapes(*inputs)[0]
+        value = inputs[2] if len(inputs) > 2 else None
+        widths: list[Any] = pad_widths(x, inputs[1], *inputs[3:])
         x_strides, y_strides = (strides_of(each, self.itemsize) for each in (x.shape, shape))
         kept, x_start, y_start = [], 0, 0
         for axis, (before, after) in enumerate(widths):

@@ -58,7 +58,7 @@ def is_elementwise(layer: Layer) -> bool:
         precision = layer.attributes.get("precision")
         single = layer.operand(1).dtype == FLOAT and (precision is None or precision == FLOAT)
         return single and stored.name in _QUANTIZED and not layer.attributes["block_size"]
-    return (source, target) != (np.float64, HALF)  # by way of float32, it would round twice
+    return source != np.float64 or target != HALF  # by way of float32, it would round twice
 
 
 def translate(chain: Chain, layer: Layer, operands: Sequence[Value | None]) -> Value:

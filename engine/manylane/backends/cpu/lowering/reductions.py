@@ -47,7 +47,7 @@ _RECIPES = {
 
 
 class _Round(NamedTuple):
-    """One step over [outer, length, inner], which leaves a result for each segment of the length."""
+    """One step over [outer, length, inner], which leaves a result for each segment."""
 
     outer: int
     length: int

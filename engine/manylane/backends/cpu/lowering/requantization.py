@@ -9,10 +9,11 @@ import numpy as np
 
 from manylane.backends.cpu.lowering.chain import Chain, Value, constant
 from manylane.backends.cpu.lowering.operations import is_elementwise
+from manylane.backends.cpu.workload import FLOAT
 from manylane.graph import Layer, Tensor
 
 _COMBINATIONS = ("Add", "Sub", "Mul")
-_COST = 3
+_COST = 5
 
 
 class Levels(NamedTuple):
@@ -35,34 +36,31 @@ def eight_bit_levels(layer: Layer) -> Levels | None:
 def requantize(
     chain: Chain, part: Sequence[Layer], value: Callable[[Tensor], Value]
 ) -> Value | None:
-    """The instruction for Q(DQ(a)) or Q(DQ(a) + DQ(b)), perhaps clipped, if `part` is just that."""
+    """The instruction for Q(DQ(a) + DQ(b)) or the like, perhaps clipped, if `part` is just that."""
     producers, last = {layer.output: layer for layer in part}, part[-1]
     if last.op != "QuantizeLinear" or not (levels := eight_bit_levels(last)):
         return None
-    layer, bounds, used = producers.get(last.operand(0)), (-np.inf, np.inf), {last}
+    layer, bounds = producers.get(last.operand(0)), (-np.inf, np.inf)
     if layer and (clipped := _bounds(layer)):
-        used.add(layer)
         layer, bounds = producers.get(layer.operand(0)), clipped
-    if layer is None:
+    if not layer or layer.op not in _COMBINATIONS or layer.output.dtype != FLOAT:
         return None
-    combines = layer.op in _COMBINATIONS
-    sources = [producers.get(x) for x in layer.operands] if combines else [layer]
-    if {*used, layer, *sources} != {*part} or any(x.output.dtype != np.float32 for x in part[:-1]):
-        return None
-    given = [x and x.op == "DequantizeLinear" and eight_bit_levels(x) for x in sources]
-    stored = [x.operand(0) for x in sources if x]
-    if not all(given) or any(x in producers for x in stored):
-        return None
+    sides = []
+    for source in map(producers.get, layer.operands):
+        own = eight_bit_levels(source) if source and source.op == "DequantizeLinear" else None
+        if not source or not own or source.operand(0) in producers:
+            return None
+        sides.append((source.operand(0), own))
     # Quantizing keeps the order, so it makes no difference that the clipping comes after it.
     limits = np.iinfo(last.output.dtype.name)
     with np.errstate(over="ignore"):
         quotients = np.array(bounds, np.float32) / levels.scale
     low, high = np.clip(quotients, limits.min - levels.zero, limits.max - levels.zero)
     operands = [constant(number) for number in (levels.scale, low, high, levels.zero)]
-    for x, own in zip(stored, filter(None, given), strict=True):
+    for x, own in sides:
         operands += value(x), constant(own.scale), constant(own.zero)
-    operation, types = layer.op if combines else "Identity", [x.dtype for x in stored]
-    return chain.add("operations.requantize", operation, types, last.output.dtype, operands, _COST)
+    types = [x.dtype for x, _ in sides]
+    return chain.add("operations.requantize", layer.op, types, last.output.dtype, operands, _COST)
 
 
 def _bounds(layer: Layer) -> tuple[float, float] | None:

@@ -16,6 +16,7 @@ from manylane.backends.cpu.vectors.primitive import (
     inline,
     primitive,
     shuffle,
+    suffix,
 )
 
 
@@ -36,6 +37,13 @@ def lowest_bit(code: Any, bits: Typed) -> Typed:
 def highest_bit(code: Any, bits: Typed) -> Typed:
     """The position of the highest bit that is set. There must be one."""
     return Typed(types.int64, code.sub(WORD(63), code.ctlz(bits.ir, ir.IntType(1)(1))))
+
+
+@primitive
+def least(code: Any, x: Typed) -> Typed:
+    """The least lane of an unsigned vector. For uint16, x86 has an instruction that finds it."""
+    name = f"llvm.vector.reduce.umin.{suffix(x.type)}"
+    return Typed(x.type.element, call(code, name, x.ir.type.element, x.ir))
 
 
 def across_lanes(combine: Any) -> Any:

@@ -8,11 +8,14 @@ from llvmlite import ir
 from numba.core import types
 
 from manylane.backends.cpu.vectors.primitive import (
+    BYTE,
     I32,
     LANES,
+    TARGET,
     WORD,
     Typed,
     VectorType,
+    call,
     coerce,
     llvm_type,
     primitive,
@@ -49,6 +52,21 @@ def pick(code: Any, pointer: Typed, offsets: Typed) -> Typed:
         place = code.gep(pointer.ir, [code.load(code.gep(offsets.ir, [I32(lane)]))])
         vector = code.insert_element(vector, code.load(place, align=1), I32(lane))
     return Typed(kind, vector)
+
+
+@primitive
+def shuffle_bytes(code: Any, row: Typed, indices: Typed) -> Typed:
+    """For each of 32 bytes, the entry of a `row` of 16 that its low bits name, or 0 if negative."""
+    entries = code.load(code.bitcast(row.ir, ir.VectorType(BYTE, 16).as_pointer()), align=1)
+    vector = indices.ir.type
+    if TARGET.has("avx2"):
+        twice = shuffle(code, entries, entries, [*range(16)] * 2)
+        return Typed(indices.type, call(code, "llvm.x86.avx2.pshuf.b", vector, twice, indices.ir))
+    result = zeros = vector(None)
+    for lane in map(I32, range(vector.count)):
+        index = code.and_(code.extract_element(indices.ir, lane), BYTE(15))
+        result = code.insert_element(result, code.extract_element(entries, index), lane)
+    return Typed(indices.type, code.select(code.icmp_signed("<", indices.ir, zeros), zeros, result))
 
 
 def _rows(code: Any, start: Typed, stride: Typed, parts: int, count: int) -> list[Any]:

@@ -1,0 +1,47 @@
+"""Any function of a byte, as a table."""
+
+import numpy as np
+
+from manylane.backends.cpu.vectors import (
+    TARGET,
+    Pointer,
+    Vector,
+    inline,
+    kernel,
+    load_lanes,
+    reinterpret,
+    store,
+    where,
+)
+from manylane.backends.cpu.vectors.shuffles import shuffle_bytes
+
+WIDTH = 32
+SHUFFLES = TARGET.has("avx2")
+
+
+@inline
+def _in_registers(x: Vector, changes: Pointer) -> Vector:
+    """A shuffle looks into one row of 16 entries, and gives zero for a negative index.
+
+    So the rows of `changes` up to a byte's own all count, and they add up (by exclusive or) to its
+    row of the table. Each half of the table is done apart, since the sign is taken.
+    """
+    index = x & 127
+    low = high = x ^ x
+    for row in range(8):
+        low ^= shuffle_bytes(changes + 16 * row, index)
+        high ^= shuffle_bytes(changes + 16 * (row + 8), index)
+        index -= 16
+    return where(reinterpret(x, np.int8) < 0, high, low)
+
+
+@kernel
+def lookup(
+    item: int, x: Pointer, y: Pointer, table: Pointer, changes: Pointer, count: int, chunk: int
+) -> None:
+    start, end = item * chunk, min(count, (item + 1) * chunk)
+    whole = end - (end - start) % WIDTH if SHUFFLES else start
+    for at in range(start, whole, WIDTH):
+        store(y + at, _in_registers(load_lanes(x + at, WIDTH), changes))
+    for at in range(whole, end):
+        y[at] = table[x[at]]
