@@ -81,3 +81,10 @@ def test_global_pools(shape):
 def test_global_pools_of_nothing(op):
     check(pool(op), noise(2, 0, 3, 5))
     check(pool(op), noise(2, 3, 3, 0))
+
+
+def test_channels_first(monkeypatch):
+    """The layout pass leaves a pool as it is where the rank of its input is open."""
+    monkeypatch.setattr("manylane.optimizer.driver._PASSES", ())
+    x = noise(2, 3, 9, 11)
+    check(lambda g, x: [g.GlobalAveragePool(x), g.MaxPool(x, kernel_shape=(2, 3))], x)

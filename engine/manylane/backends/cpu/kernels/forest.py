@@ -76,7 +76,7 @@ def _child(branches: Pointer, index: int, row: Floats) -> int:
     fields = typed(bounds + 2, np.int32)  # the feature, the flag for NaN, and the two children
     value = np.float64(row[fields[0]])
     passes = ((bounds[0] <= value) & (value <= bounds[1])) | (np.isnan(value) & fields[1])
-    return np.int64(fields[2 + passes])
+    return fields[2 + passes]
 
 
 @inline

@@ -15,7 +15,6 @@ from manylane.backends.cpu.vectors import (
     Floats,
     Pointer,
     Vector,
-    address,
     first_lanes,
     fma,
     inline,
@@ -23,6 +22,7 @@ from manylane.backends.cpu.vectors import (
     load,
     magnitude,
     maximum,
+    reduce_any,
     reduce_max,
     reduce_sum,
     splat,
@@ -161,7 +161,15 @@ def summarize(method: int, x: Floats, line: Line, saved: Floats) -> tuple[Vector
         centre = _fold(PEAK, x, line, centre, saved)
         return centre, _fold(POWERS, x, line, centre, saved)
     if method == LAYER:
-        centre = _fold(SUM, x, line, centre, saved) / line.length
+        total = _fold(SUM, x, line, centre, saved)
+        mean = total / line.length
+        if line.is_row:
+            # Squares about zero need not wait for the mean. They will do if it is small enough
+            # that taking it out afterwards costs no more than one bit.
+            squares, excess = _fold(SQUARES, x, line, centre, saved), total * mean
+            if not reduce_any(~(excess + excess < squares) | (squares == np.inf)):
+                return mean, squares - excess
+        centre = mean
     return centre, _fold(MAGNITUDES if method == L1 else SQUARES, x, line, centre, saved)
 
 
@@ -247,10 +255,12 @@ def _apply(
     room: int,
 ) -> None:
     full = line.length // LANES if line.is_row else line.length if line.width >= LANES else 0
-    for index in range(full):
-        at = index * line.stride
-        store(y + at, _result(method, x + at, index, LANES, centre, factor, finish, start))
-    for index in range(full, _vectors(line)):
+    for pair in range(full // 2):
+        for side in range(2):
+            index = 2 * pair + side
+            at = index * line.stride
+            store(y + at, _result(method, x + at, index, LANES, centre, factor, finish, start))
+    for index in range(full // 2 * 2, _vectors(line)):
         at = index * line.stride
         count = line.length - at if line.is_row else line.width
         result = _result(method, x + at, index, count, centre, factor, finish, start)
@@ -275,7 +285,7 @@ def _result(
     if method in (L1, L2):
         return load(x, count) * factor
     normal, at = (load(x, count) - centre) * factor, start + index * LANES
-    if method == LAYER and address(finish.bias):
+    if method == LAYER:
         return fma(normal, load(finish.scale + at, count), load(finish.bias + at, count))
     return normal * load(finish.scale + at, count)
 

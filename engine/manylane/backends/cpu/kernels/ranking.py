@@ -62,7 +62,7 @@ def _may_enter(x: Floats, worst: float, largest: int) -> bool:
 @inline
 def _entry(x: Floats, index: int, largest: int) -> int:
     """All NaNs rank alike, above infinity. So do the two zeros, in their place."""
-    bits = np.int64(typed(x, np.int32)[index])
+    bits = typed(x, np.int32)[index]
     size = bits & 0x7FFFFFFF
     rank = INFINITY_BITS + 1 if size > INFINITY_BITS else -size if bits < 0 else size
     return (rank if largest else -rank) << 32 | (LOW_WORD - index)

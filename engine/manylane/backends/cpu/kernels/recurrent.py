@@ -297,7 +297,7 @@ def _places(time: int, row: int, side: int, shape: Sequences) -> tuple[int, int]
 
 @inline
 def _length(lengths: Pointer, row: int, shape: Sequences) -> int:
-    return np.int64(typed(lengths, np.int32)[row]) if address(lengths) else shape.steps
+    return typed(lengths, np.int32)[row] if address(lengths) else shape.steps
 
 
 @inline

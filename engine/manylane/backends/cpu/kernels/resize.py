@@ -19,6 +19,7 @@ from manylane.backends.cpu.vectors import (
     fma,
     inline,
     kernel,
+    prefetch,
     splat,
     store,
     typed,
@@ -30,9 +31,9 @@ WIDE = 4 * LANES  # as many floats as make one vector of bytes
 
 
 class Taps(NamedTuple):
-    """`count` indices and weights for each output, one output after another."""
+    """The indices and weights of one output after another, so many for `each`."""
 
-    count: int
+    each: int
     indices: Any
     weights: Any
 
@@ -73,6 +74,7 @@ def resize(dtype: str) -> Entry:
         strips = typed(held + (height.taps + 3) // 4 * 8, np.float32)
         for slot in range(height.taps):
             held[slot] = -1
+        below = width.output * tiles.channels
         image, level = divmod(tile.first_row, height.output)
         for row in range(tile.first_row, tile.end_row):
             down = Taps(height.taps, starts, row_weights + level * height.taps)
@@ -103,9 +105,9 @@ def resize(dtype: str) -> Entry:
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
             if is_bytes and codes.writes_floats:
-                _blend(typed(y, np.float32) + at, length, room, strips, down, codes)
+                _blend(typed(y, np.float32) + at, below, length, room, strips, down, codes)
             else:
-                _blend(typed(y, element) + at, length, room, strips, down, codes)
+                _blend(typed(y, element) + at, below, length, room, strips, down, codes)
             image, level = (image + 1, 0) if level + 1 == height.output else (image, level + 1)
 
     return resize_tile
@@ -115,12 +117,13 @@ def resize(dtype: str) -> Entry:
 def _widen(
     strip: Floats, x: Any, room: int, tile: Tile, tiles: Tiles, taps: Taps, decoding: Decoding
 ) -> None:
-    if taps.count == 1:
+    """Resizes one source row along its width."""
+    if taps.each == 1:
         _widen_by(1, strip, x, room, tile, tiles.channels, taps, decoding)
-    elif taps.count == 2:
+    elif taps.each == 2:
         _widen_by(2, strip, x, room, tile, tiles.channels, taps, decoding)
     else:
-        _widen_by(taps.count, strip, x, room, tile, tiles.channels, taps, decoding)
+        _widen_by(taps.each, strip, x, room, tile, tiles.channels, taps, decoding)
 
 
 @inline
@@ -137,33 +140,45 @@ def _widen_by(
     nothing = splat(np.float32(-0.0))  # unlike 0.0, it keeps the sign of a zero that it is added to
     for column in range(tile.columns):
         indices, weights = taps.indices + column * count, taps.weights + column * count
-        target = strip + column * tile.channels
-        if indices[0] < 0:
+        target, channel = strip + column * tile.channels, 0
+        left, right = indices[0] * channels, indices[count - 1] * channels
+        if left < 0:
             _fill(target, tile.channels, decoding.outside * decoding.gain)
-            continue
-        for channel in range(0, tile.channels, LANES):
-            total = nothing
-            for tap in range(count):
-                at = indices[tap] * channels + channel
-                value = load_like(x + at, nothing, room - at) - decoding.zero
-                total = fma(value, weights[tap], total)
-            store(target + channel, total * decoding.gain)
+        elif count <= 2 and right + tile.channels + LANES <= room:
+            near, far = weights[0] * decoding.gain, weights[count - 1] * decoding.gain
+            while channel < tile.channels:
+                total = (load_like(x + left + channel, nothing) - decoding.zero) * near
+                if count == 2:
+                    total = fma(load_like(x + right + channel, nothing) - decoding.zero, far, total)
+                store(target + channel, total)
+                channel += LANES
+        else:
+            for channel in range(0, tile.channels, LANES):
+                total = nothing
+                for tap in range(count):
+                    at = indices[tap] * channels + channel
+                    value = load_like(x + at, nothing, room - at) - decoding.zero
+                    total = fma(value, weights[tap], total)
+                store(target + channel, total * decoding.gain)
 
 
 @inline
-def _blend(y: Any, length: int, room: int, strips: Floats, taps: Taps, codes: Codes) -> None:
-    start = spread(-np.float32(-codes.zero_out), WIDE)
-    upper, lower = strips + taps.indices[0], strips + taps.indices[taps.count - 1]
-    upper_weight, lower_weight = taps.weights[0], taps.weights[taps.count - 1]
-    if taps.count == 2:
+def _blend(
+    y: Any, below: int, length: int, room: int, strips: Floats, taps: Taps, codes: Codes
+) -> None:
+    start = spread(-np.float32(-codes.zero_out), WIDE)  # -0.0 for floats
+    upper, lower = strips + taps.indices[0], strips + taps.indices[taps.each - 1]
+    upper_weight, lower_weight = taps.weights[0], taps.weights[taps.each - 1]
+    if taps.each == 2:
         for at in range(0, length, WIDE):
+            prefetch(y + below + at)  # a tile's rows are too short for the CPU to foresee
             total = fma(load_like(upper + at, start), upper_weight, start)
             total = fma(load_like(lower + at, start), lower_weight, total)
             store_within(y + at, rounded_for(y, total, codes.low, codes.high), room - at)
         return
     for at in range(0, length, WIDE):
         total = fma(load_like(upper + at, start), upper_weight, start)
-        for tap in range(1, taps.count):
+        for tap in range(1, taps.each):
             total = fma(load_like(strips + taps.indices[tap] + at, start), taps.weights[tap], total)
         store_within(y + at, rounded_for(y, total, codes.low, codes.high), room - at)
 

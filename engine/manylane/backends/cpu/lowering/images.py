@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.geometry import Codes, Tiles
+from manylane.backends.cpu.lowering.requantization import eight_bit_levels
 from manylane.backends.cpu.tape import Operand, Tape, split
 from manylane.backends.cpu.workload import FLOAT, Fusion, NativeWorkload, Settings
 from manylane.graph import DType, Layer, Links, Tensor
@@ -82,14 +83,8 @@ def cut(
 
 
 def _requantization(before: Layer, limiter: Layer | None, after: Layer) -> Requantization | None:
-    dtype = after.output.dtype
+    dtype, source, target = after.output.dtype, eight_bit_levels(before), eight_bit_levels(after)
     if dtype not in (np.int8, np.uint8) or before.operand(0).dtype != dtype:
-        return None
-    parameters = (*before.operands[1:], *after.operands[1:], *(limiter or after).operands[1:])
-    if any(tensor.array.size != 1 or np.isnan(tensor.array).any() for tensor in parameters):
-        return None
-    scale_in, scale_out = _number(before.input(1)), _number(after.input(1))
-    if not (0 < scale_in < _LARGEST_GAIN * scale_out < np.inf):
         return None
     if after.operand(1).dtype != FLOAT or after.attributes["precision"] is not None:
         return None
@@ -97,11 +92,14 @@ def _requantization(before: Layer, limiter: Layer | None, after: Layer) -> Requa
     if limiter:
         floor = 0 if limiter.op == "Relu" else -np.inf
         bounds = _number(limiter.input(1), floor), _number(limiter.input(2), np.inf)
-    zero_in, zero_out = int(_number(before.input(2))), int(_number(after.input(2)))
-    limits = np.iinfo(dtype)
-    low, high = np.clip(np.rint(np.divide(bounds, scale_out)) + zero_out, limits.min, limits.max)
-    return Requantization(scale_in / scale_out, Codes(zero_in, zero_out, int(low), int(high)))
+    if not source or not target or not bounds[0] <= bounds[1]:
+        return None
+    gain, limits = float(source.scale) / float(target.scale), np.iinfo(dtype)
+    steps = np.rint([bound / float(target.scale) for bound in bounds])
+    low, high = np.clip(steps + target.zero, limits.min, limits.max)
+    codes = Codes(source.zero, target.zero, int(low), int(high))
+    return Requantization(gain, codes) if gain < _LARGEST_GAIN else None
 
 
-def _number(tensor: Tensor | None, default: float = 0) -> float:
+def _number(tensor: Tensor | None, default: float) -> float:
     return default if tensor is None else float(tensor.array.item())

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
+import numpy as np
+
 from manylane.backends.cpu.geometry import APPLY, SUMMARIZE, WHOLE, Lines
-from manylane.backends.cpu.tape import Operand, Tape, split
+from manylane.backends.cpu.tape import Operand, Tape, known, split
 from manylane.backends.cpu.workload import FLOAT, NativeWorkload, Settings
 from manylane.graph import Layer, Tensor
 
@@ -28,15 +30,18 @@ class AlongAxis(NativeWorkload):
         self.kernel = self.use("lines.normalize", kind=kind)
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, scale, bias), y = (*inputs, None, None)[:3], self.output(tape, *inputs)
+        x, y = inputs[0], self.output(tape, *inputs)
+        scale, bias = (*inputs, None, None)[1:3]
         if not x.count:
             return y
+        if scale and bias is None and self.op == "LayerNormalization":
+            bias = known(np.zeros(scale.shape, FLOAT))
         length, inner = self.extents(x.shape, self.attributes["axis"] % len(x.shape))
         lanes = self.target.lanes
         pieces = -(-length // (_ROW_PIECE if inner == 1 else _COLUMN_PIECE))
         piece = -(-length // pieces)
         tasks = x.count // (length * inner) * -(-inner // lanes) * pieces
-        items, chunk = split(tasks, min(2 * piece, 10) + piece * (0.3 if inner == 1 else 4))
+        items, chunk = split(tasks, min(2 * piece, 10) + piece * (0.5 if inner == 1 else 4))
         summaries = tape.allocate((tasks, 2, lanes), FLOAT) if pieces > 1 else None
         for phase in (SUMMARIZE, APPLY) if pieces > 1 else (WHOLE,):
             tape.emit(

@@ -67,7 +67,8 @@ class Recurrent(NativeWorkload):
         return np.pad(gates, padding).reshape(*gates.shape[:2], -1, lanes, *rest).swapaxes(1, 2)
 
     def plan(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x, _, _, _, lengths, initial_h, initial_c = (*inputs, *[None] * 4)[:7]
+        x = inputs[0]
+        lengths, initial_h, initial_c = (*inputs[_LENGTHS:], None, None, None)[:3]
         outputs = [tape.allocate(each, FLOAT) for each in self.shapes(*inputs)[: len(self.dtypes)]]
         y, final_h, final_c = (*outputs, None, None)[:3]
         shape, items, span = self._divide(x)
