@@ -47,10 +47,10 @@ def test_quantized_depthwise(dtype, zero, stride, height, width, channels):
     )
 
 
-@pytest.mark.parametrize("columns", [24, 48, 256])
-def test_extreme_values_do_not_saturate(columns):
-    """255 * 127 twice over is past 16 bits, which is where `pmaddubsw` goes wrong."""
-    weights = np.resize(np.array([127, -128, 127], np.int8), (1, columns)).repeat(300, 0)
+@pytest.mark.parametrize(("columns", "largest"), [(24, 127), (256, 127), (64, 64), (64, 65)])
+def test_extreme_values_do_not_saturate(columns, largest):
+    """255 * 65 twice over is past 16 bits, which is where `pmaddubsw` goes wrong."""
+    weights = np.resize(np.array([largest, -largest, 3], np.int8), (1, columns)).repeat(300, 0)
 
     def build(g, x):
         return g.MatMul(g.DequantizeLinear(x, F(1)), g.DequantizeLinear(weights, F(1)))

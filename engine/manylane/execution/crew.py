@@ -10,18 +10,14 @@ from manylane.backends.cpu.layout import LANE_BYTES, PAUSE
 from manylane.backends.cpu.machine.kernel import find_kernel
 from manylane.backends.cpu.machine.target import current_target
 
-_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)
-
 routines: dict[str, Callable[[int, int, int], int]] = {}
-"""The tape's two entry points, once a program has needed them. Calls release the GIL."""
+"""The tape's two entry points, once a program has needed them."""
 
 
 def load_routines() -> None:
     for name in ("advance", "assist"):
         if name not in routines:
-            kernel = find_kernel(current_target(), f"tape.{name}")
-            kernel.load()
-            routines[name] = _ROUTINE(kernel.address)
+            routines[name] = find_kernel(current_target(), f"tape.{name}").as_routine()
 
 
 def address_of(memory: mmap.mmap) -> int:

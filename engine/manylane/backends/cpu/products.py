@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 # The header's rows, each with one 32-bit value per column. Integer products have all four.
 BIAS, SLOPE, SCALE, SUMS = range(4)
 
@@ -21,11 +23,17 @@ class Arithmetic(NamedTuple):
     step: int
     header_rows: int
 
+    @property
+    def step_bytes(self) -> int:
+        """The weights of one column for one step."""
+        return self.step * np.dtype(self.weights).itemsize
+
 
 ARITHMETIC = {
     "float32": Arithmetic("float32", "float32", 1, 2),
     "bfloat16": Arithmetic("uint16", "uint16", 2, 2),
     "bytes": Arithmetic("uint8", "int8", 4, 4),
+    "small_bytes": Arithmetic("uint8", "int8", 4, 4),  # without VNNI, if no pair can saturate
     "words": Arithmetic("int16", "int16", 2, 4),
     "widened": Arithmetic("int16", "int8", 2, 4),  # words, from weights of half the size
     "lanewise": Arithmetic("float32", "float32", 1, 4),  # depthwise, of floats or of bytes

@@ -166,7 +166,7 @@ class Tape:
         self.faults[len(self.steps)] = explain
 
     def count(self, operations: int, nbytes: int | None = None) -> None:
-        """The layer's work, for profiles. Unless given here, its bytes are those of its operands."""
+        """The layer's work, for profiles. Its bytes are its operands' unless given here."""
         cost = self.costs.setdefault(self.layer, [0, 0])
         cost[:] = operations, cost[1] if nbytes is None else nbytes
 

@@ -61,7 +61,7 @@ class NativeWorkload(ABC):
         return self.kernels[-1]
 
     def keep(self, packed: Array) -> Operand:
-        """Makes an array a weight. It is moved to the store, aligned to 64 bytes, before any plan."""
+        """Makes an array a weight, which moves to the store, aligned to 64 bytes."""
         self.weights.append(Operand("packed", packed.dtype, packed.shape, packed))
         return self.weights[-1]
 

@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
     "swish": inline(lambda x, _: x * sigmoid(x)),
     "tanh": inline(lambda x, _: tanh(x)),
 }
-"""Functions of a value and its channel's slope. Relu and Clip are the bounds that all kernels have."""
+"""Functions of a value and its channel's slope. Relu and Clip are every kernel's bounds."""
 
 
 def writer(output: str) -> Callable[..., None]:

@@ -23,14 +23,13 @@ from manylane.backends.cpu.vectors import (
     splat,
     typed,
 )
+from manylane.backends.cpu.vectors.dots import dot_small_bytes
 
 
 def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
     """The inner loop for one kind of arithmetic and a tile that is `vectors` wide."""
     value = np.float32 if arithmetic == "float32" else np.int32
-    vector_bytes = (
-        LANES * ARITHMETIC[arithmetic].step * np.dtype(ARITHMETIC[arithmetic].weights).itemsize
-    )
+    vector_bytes = LANES * ARITHMETIC[arithmetic].step_bytes
     read = _widened if arithmetic == "widened" else inline(lambda place: load(typed(place, value)))
     add_product = _PRODUCTS[arithmetic]
 
@@ -108,6 +107,7 @@ _PRODUCTS = {
     "float32": fma,
     "bfloat16": dot_bfloats,
     "bytes": dot_bytes,
+    "small_bytes": inline(lambda x, weights, total: total + dot_small_bytes(x, weights)),
     "words": _add_words,
     "widened": _add_words,
 }

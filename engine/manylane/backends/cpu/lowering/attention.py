@@ -1,4 +1,4 @@
-"""Attention as exporters spell it: two products around a softmax, with their scales and transposes."""
+"""Attention as exporters spell it: two products around a softmax, with scales and transposes."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ def _geometry(
         raise ModelError(f"shapes {[list(shape) for shape in shapes]} do not fit attention")
     (q, q_at), (k, k_at), (v, v_at) = map(_viewed, shapes[:3], orders)
     mask, mask_at = _viewed(shapes[3], tuple(range(len(shapes[3]))))
-    scores = broadcast(broadcast(q[:2], k[:2], v[:2]) + (q[2], k[3]), mask)
+    scores = broadcast((*broadcast(q[:2], k[:2], v[:2]), q[2], k[3]), mask)
     batch, heads, queries, keys = map(int, scores)
     if q[3] != k[2] or keys != v[2]:
         raise ModelError(f"queries {list(q)}, keys {list(k)} and values {list(v)} do not fit")

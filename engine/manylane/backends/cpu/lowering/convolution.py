@@ -17,7 +17,7 @@ from manylane.backends.cpu.products import SUMS, Axis
 from manylane.backends.cpu.tape import Operand, Tape, split
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.errors import ModelError
-from manylane.graph import Layer
+from manylane.graph import Array, Layer
 from manylane.operators.windows import Window, transposed_window
 
 _POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
@@ -35,9 +35,9 @@ class Windowed(Weighted):
             run = linear.weights.shape[1] * linear.weights.shape[-1]
             weights = np.moveaxis(linear.weights, 1, -1).reshape(groups, -1, self.depth // run, run)
             weights = np.moveaxis(weights, 1, -1)
-        arithmetic, rows = _arithmetic(linear, settings, weights.shape[2]), header(linear, groups)
+        arithmetic, rows = _arithmetic(linear, settings, weights), header(linear, groups)
         if linear.scale is not None:
-            shift = 128 if arithmetic == "bytes" and linear.x.dtype == np.int8 else 0
+            shift = 128 if arithmetic.endswith("bytes") and linear.x.dtype == np.int8 else 0
             zero = 1 if linear.input_scale else linear.zero + shift
             rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
         tile = choose_tile(self.target, weights.shape[-1], arithmetic)
@@ -207,15 +207,23 @@ class Transposed(Weighted):
         )
 
 
-def _arithmetic(linear: Linear, settings: Settings, run: int) -> str:
+def _arithmetic(linear: Linear, settings: Settings, weights: Array) -> str:
     if linear.scale is None:
         # An odd run would pair its last value with a neighbour's, which could be NaN.
-        return "bfloat16" if settings.bfloat16 and run % 2 == 0 else "float32"
+        return "bfloat16" if settings.bfloat16 and weights.shape[2] % 2 == 0 else "float32"
     if linear.weights.dtype != np.int8:
         return "words"
     if settings.target.byte_dot:
         return "bytes"
+    if settings.target.is_x86 and _pairs_are_small(weights):
+        return "small_bytes"
     return "widened" if linear.weights.size >= _WIDENED_FROM_BYTES else "words"
+
+
+def _pairs_are_small(weights: Array) -> bool:
+    """Whether 255 times each two neighbours in a run fits 16 bits, as with seven-bit weights."""
+    first, second = weights[:, :, 0:-1:2], weights[:, :, 1::2]
+    return bool(np.abs(np.add(first, second, dtype=np.int16)).max(initial=0) <= 128)
 
 
 def _matrix_axes(rows: int) -> Sequence[Axis]:

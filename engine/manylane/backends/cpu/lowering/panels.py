@@ -18,7 +18,12 @@ _TILES = {
     16: [(6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)],
     32: [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.95), (8, 1, 0.75)],
 }
-_WORD_TILES = [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)]  # each product needs a register of its own
+# With 16 registers, integer products without VNNI need some of them for what lies between.
+_CROWDED_TILES = {
+    "words": [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)],
+    "widened": [(6, 2, 1.0), (8, 1, 0.75)],
+    "small_bytes": [(5, 2, 1.0), (8, 1, 0.9)],
+}
 
 _CYCLES_PER_ITEM = 250_000
 _FEWEST_CYCLES = 5_000
@@ -36,9 +41,9 @@ class Tile(NamedTuple):
 
 def choose_tile(target: Target, columns: int, arithmetic: str = "float32") -> Tile:
     """The tile that wastes least on a matrix of so many columns."""
-    crowded = target.registers == 16 and arithmetic in ("words", "widened")
+    crowded = target.registers == 16 and arithmetic in _CROWDED_TILES
     rows, vectors, _ = min(
-        _WORD_TILES if crowded else _TILES[target.registers],
+        _CROWDED_TILES[arithmetic] if crowded else _TILES[target.registers],
         key=lambda tile: ceil(columns, tile[1] * target.lanes) * tile[1] / tile[2],
     )
     return Tile(rows, vectors, vectors * target.lanes)
@@ -65,9 +70,7 @@ class Panels(NamedTuple):
 def lay_out(tile: Tile, arithmetic: str, segments: int, run: int, columns: int) -> Panels:
     kind = ARITHMETIC[arithmetic]
     steps = ceil(run, kind.step)
-    per_column = (
-        4 * kind.header_rows + segments * steps * kind.step * np.dtype(kind.weights).itemsize
-    )
+    per_column = 4 * kind.header_rows + segments * steps * kind.step_bytes
     return Panels(tile, columns, segments, steps, tile.columns * per_column)
 
 

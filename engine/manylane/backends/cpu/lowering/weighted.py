@@ -21,7 +21,7 @@ _SLIDING = ("strides", "dilations", "pads", "auto_pad")
 
 
 class Weighted(NativeWorkload):
-    """Inputs: x, the weights, then the residual and x's scale and zero point, where there are any."""
+    """Inputs: x, the weights, then the residual and x's scale and zero point, if any."""
 
     absorbed = (1,)
 

@@ -6,11 +6,13 @@ emitted as a plain object file that needs neither Numba nor Python to run.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
@@ -41,8 +43,7 @@ def build(name: str, options: dict[str, Any]) -> bytes:
     code = _optimize(_lower(entry), machine)
     if listings := os.environ.get("MANYLANE_LISTINGS"):
         label = "-".join([name, *map(str, options.values())])
-        with open(f"{listings}/{label}.s", "w") as file:  # noqa: PTH123
-            file.write(machine.emit_assembly(code))
+        Path(listings, f"{label}.s").write_text(machine.emit_assembly(code))
     return json.dumps(entry.parameters).encode() + b"\n" + machine.emit_object(code)
 
 
@@ -81,6 +82,7 @@ def _optimize(module: Any, machine: Any) -> Any:
 def main() -> None:
     # Numba would also generate code to run each function here, which doubles the time.
     codegen.JITCodeLibrary._finalize_specific = lambda _: None
+    gc.set_threshold(100_000)  # typing makes millions of objects, nearly all of which stay
     for option in _LLVM_OPTIONS:
         binding.set_option("manylane", option)
     answers, sys.stdout = sys.stdout.buffer, sys.stderr

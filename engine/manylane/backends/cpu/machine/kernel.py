@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from manylane.backends.cpu.machine import cache
@@ -35,6 +36,11 @@ class Kernel:
         with _linking:
             if not self.address:
                 self._link(entry)
+
+    def as_routine(self) -> Callable[[int, int, int], int]:
+        """Loads a `@routine`, to be called from Python. Calls release the GIL."""
+        self.load()
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(self.address)
 
     def _link(self, entry: bytes) -> None:
         from llvmlite import binding

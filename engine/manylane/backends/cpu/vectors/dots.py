@@ -1,7 +1,6 @@
 """Dot products of narrow values that accumulate into 32-bit lanes.
 
-Each has a portable form, and uses the CPU's instruction where there is one of this width. None
-saturates, which rules out x86's `pmaddubsw`.
+Each has a portable form, and uses the CPU's instruction where there is one of this width.
 """
 
 from __future__ import annotations
@@ -61,6 +60,22 @@ def dot_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
         return Typed(total.type, call(code, name, _INTS, total.ir, *_irs(quads)))
     return Typed(total.type, code.add(total.ir, _portable_dot(code, *quads)))
+
+
+@primitive
+def dot_small_bytes(code: Any, unsigned: Typed, signed: Typed) -> Typed:
+    """The four products in each lane, where each pair is known not to saturate 16 bits."""
+    feature, name = {
+        128: ("sse4.2", "ssse3.pmadd.ub.sw.128"),
+        256: ("avx2", "avx2.pmadd.ub.sw"),
+        512: ("avx512bw", "avx512.pmaddubs.w.512"),
+    }[_BITS]
+    quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
+    if not TARGET.has(feature):
+        return Typed(VectorType(types.int32), _portable_dot(code, *quads))
+    words = VectorType(types.int16, _BITS // 16)
+    pairs = call(code, f"llvm.x86.{name}", llvm_type(words), *_irs(quads))
+    return dot_words(code, Typed(words, pairs), Typed(words, llvm_type(words)([1] * words.lanes)))
 
 
 @primitive
