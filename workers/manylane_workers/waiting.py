@@ -6,7 +6,7 @@ import asyncio
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -51,7 +51,7 @@ class Latch:
 
     async def wait(self, timeout: float | None = None) -> bool:
         """Says whether the latch has opened. It always lets the event loop's other tasks run."""
-        if "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_task():
+        if _in_trio():
             await self._wait_in_trio(timeout)
             return self.is_open
         loop = asyncio.get_running_loop()
@@ -123,6 +123,15 @@ class _Mailbox:
         self._announced = False
         while self._futures:
             _resolve(self._futures.popleft())
+
+
+def checkpoint() -> Awaitable[None]:
+    """Lets the event loop's other tasks run, and a cancellation arrive."""
+    return sys.modules["trio"].lowlevel.checkpoint() if _in_trio() else asyncio.sleep(0)
+
+
+def _in_trio() -> bool:
+    return "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_task()
 
 
 def _resolve(future: asyncio.Future[None]) -> None:

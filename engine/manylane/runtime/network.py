@@ -196,10 +196,9 @@ class Network:
     def _bind(
         self, request: Request, inputs: Any, handle: WorkingMemory | None, out: Any, detach: bool
     ) -> None:
-        ports = request.ports = request.version.model.ports
-        request.values = ports.bind(inputs, self._import_inputs, detach)
+        request.bind(inputs, self._import_inputs, detach)
         if out is not None:
-            request.out, request.targets = ports.bind_out(out, inputs, self._import_outputs)
+            request.out, request.targets = request.ports.bind_out(out, inputs, self._import_outputs)
         if handle is not None:
             if not isinstance(handle, WorkingMemory) or handle._network_id != self.id:
                 raise UsageError(f"handle is not a working memory of network {self.name!r}")

@@ -37,6 +37,8 @@ class Ports:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.positions = {info.name: index for index, info in enumerate(outputs)}
+        self.shape_changes = 0
+        """Stays the same for as long as the shapes that are bound do."""
         self._inputs = tuple(map(_Input, inputs))
         self._names = {info.name for info in inputs}
         self._aliases = aliases
@@ -57,8 +59,11 @@ class Ports:
                 and flags.aligned
             ):
                 value = convert(port.info, value, in_place=in_place)
-                if port.info.kind == "tensor" and not port.dtype.hasobject:
+                if port.info.kind != "tensor" or port.dtype.hasobject:
+                    self.shape_changes += 1
+                elif port.passed_shape != value.shape:
                     port.passed_shape = value.shape
+                    self.shape_changes += 1
             values.append(self._detach(value) if detach else value)
         return values
 

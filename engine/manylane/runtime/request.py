@@ -39,7 +39,6 @@ class Execution(Job):
         self.core = core
         self.version = version
         self.tenant = tenant
-        self.expected_ns = version.expected_ns
         self.lease = Lease(version.occupant, tenant.account)
         self.values: list[Value] = []
         self.out: dict[int, Array] | None = None
@@ -89,8 +88,9 @@ class Execution(Job):
 class Request(Execution):
     """It is in `version.requests`, and uses its handle, from its making until its `finish`."""
 
-    __slots__ = ("batch", "context", "handle", "planning_ns", "ports")
+    __slots__ = ("batch", "context", "handle", "planning_ns", "ports", "shapes")
     ports: Ports
+    shapes: int
 
     def __init__(
         self, core: Core, version: Version, tenant: TenantState, queue: Queue, timeout: float | None
@@ -102,6 +102,14 @@ class Request(Execution):
         self.planning_ns = 0
         if version.profiler.enabled and version.profiler.samples_next():
             self.slices = []
+
+    def bind(self, inputs: object, in_place: bool, detach: bool) -> None:
+        version = self.version
+        ports = self.ports = version.model.ports
+        self.values = ports.bind(inputs, in_place, detach)
+        self.shapes = ports.shape_changes
+        if self.shapes == version.expected_for:
+            self.expected_ns = version.expected_ns
 
     def allow_merging(self, limit: int) -> None:
         self.merge_key = (self.version, *(value.shape for value in self.values))
@@ -123,7 +131,7 @@ class Request(Execution):
             tally.latencies_ns.append(latency_ns)
             version.tally.latencies_ns.append(latency_ns)
             if version.is_native:
-                version.expected_ns = self.cpu_ns
+                version.expected_ns, version.expected_for = self.cpu_ns, self.shapes
         else:
             status = self._explain(self.error)
         tally.counts[status] += 1

@@ -36,6 +36,7 @@ class Version:
 
     __slots__ = (
         "drained",
+        "expected_for",
         "expected_ns",
         "gone",
         "is_native",
@@ -65,6 +66,8 @@ class Version:
         self.is_native = model.is_native
         self.expected_ns = NEVER
         """The CPU time of its last run, if it is native."""
+        self.expected_for = -1
+        """The `Ports.shape_changes` of that run. For other shapes it says nothing."""
         self.requests: set[Job] = set()
         self.retired = False
         self.gone = Latch()
