@@ -9,6 +9,7 @@ import typer
 
 import manylane as ml
 from manylane.cli import options, terminal
+from manylane.cli.samples import common_graphs
 from manylane.profiling.text import duration
 
 
@@ -36,12 +37,7 @@ def warm(
 
 
 def _compile(model: str | None, precision: str) -> None:
-    if model is not None:
-        with ml.Runtime() as runtime:
-            runtime.load_blocking(model, precision=precision)
-    elif precision != "float32":
-        raise ml.UsageError("--precision needs a model")
-    else:
-        from manylane.backends import cpu
-
-        cpu.warm()
+    sources: list[str | ml.Graph] = [*common_graphs()] if model is None else [model]
+    with ml.Runtime() as runtime:
+        for source in sources:
+            runtime.load_blocking(source, precision=precision)
