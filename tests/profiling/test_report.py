@@ -54,9 +54,9 @@ def test_figures_of_a_known_log():
     assert report["errors"] == [{"tenant": "other", "network": "net", "error": "other", "count": 2}]
 
 
-def test_two_cores_double_the_compute_limit():
+def test_two_cores_double_the_limits():
     report, _, _ = digest(log_of([made_up_run(cpu_ns=820_000)]))
-    assert report["networks"][0]["layers"][0]["of_limit"] == 0.25
+    assert [layer["of_limit"] for layer in report["networks"][0]["layers"]] == [0.25, 0.4]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ class EventLog(EventQueue):
     def __init__(self, logger: Any = None, capacity: int = CAPACITY) -> None:
         super().__init__(logger, capacity)
         self.machine_limits: tuple[float, float] | None = None
-        """One core's peak GFLOP/s and the memory's GB/s. Set it during a profiled load."""
+        """One core's peak GFLOP/s and its GB/s from memory. Set it during a profiled load."""
         self._run_numbers = itertools.count(1)
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
 

@@ -69,7 +69,7 @@ def roofline_chart(network: Row, color: str) -> str:
     if not layers or network["machine"] is None:
         return ""
     peak = network["machine"]["gflops"] * network["cores"]
-    bandwidth = network["machine"]["gigabytes_per_second"]
+    bandwidth = network["machine"]["gigabytes_per_second"] * network["cores"]
     ridge = peak / bandwidth
     intensities = [row["operations"] / row["bytes"] for row in layers]
     x = _LogScale([*intensities, ridge / 3, ridge * 3], 56, _WIDTH - 16)

@@ -103,7 +103,7 @@ def layer_rows(layers: Sequence[LayerSummary], machine: Machine | None, cores: f
         if machine is not None and (layer.gflops or layer.gigabytes_per_second):
             row["of_limit"], row["limited_by"] = max(
                 (layer.gflops / (machine.gflops * cores), "compute"),
-                (layer.gigabytes_per_second / machine.gigabytes_per_second, "memory"),
+                (layer.gigabytes_per_second / (machine.gigabytes_per_second * cores), "memory"),
             )
         rows.append(row)
     return sorted(rows, key=lambda row: -row["share"])
