@@ -154,8 +154,8 @@ def _layers_section(network: Row, colors: Mapping[str, str]) -> str:
     chart = roofline_chart(network, color)
     if chart:
         chart += (
-            '<p class="note">A circle is a layer, and its size shows its share of the time. Integer '
-            "or Winograd kernels, and data that stays in cache, can pass the limits.</p>"
+            '<p class="note">A circle is a layer, and its size shows its share of the time. '
+            "Integer or Winograd kernels, and data that stays in cache, can pass the limits.</p>"
         )
     table = _table(tables.layers("", network["layers"], 12))
     return f'<h2>Layers of {title}<span class="legend">{about}</span></h2>{_pair(chart, table)}'
