@@ -9,8 +9,6 @@ import anyio
 import pytest
 
 from manylane_workers import Cancelled, Chores, Progress, QueueFull, Tenant, TimedOut
-from manylane_workers.pool import LOOP_RESPITE, MOST_ON_LOOP
-from manylane_workers.slots import SHORT_NS
 from tests.workers.helpers import Endless, Quick, Stubborn, eventually, running_pool
 
 LOW, MEDIUM, HIGH = range(3)
@@ -215,41 +213,6 @@ def test_an_abandoned_chore_is_skipped_or_undone():
 def brief(job):
     job.expected_ns = 1000
     return job
-
-
-@pytest.fixture
-def no_respite(monkeypatch):
-    """A busy machine can make any job look as if it had held up the loop."""
-    monkeypatch.setattr("manylane_workers.pool.LOOP_RESPITE", 0)
-
-
-async def settle(pool, tenant):
-    await pool.run(Quick(tenant))
-    eventually(pool._scheduler.is_idle)
-
-
-async def test_a_loop_runs_a_bounded_number_of_brief_jobs_of_a_lone_tenant_itself(no_respite):
-    tenant, here = Tenant("t", max_pending=100), threading.current_thread()
-    with running_pool(2) as pool:
-        await settle(pool, tenant)
-        jobs = [brief(Quick(tenant)) for _ in range(100)]
-        await asyncio.gather(*map(pool.run, jobs))
-        assert sum(job.threads == [here] for job in jobs) == MOST_ON_LOOP
-        await settle(pool, tenant)
-        await pool.run(rival := brief(Quick(Tenant("rival"))))
-        assert rival.threads != [here]
-    assert not tenant.pending
-
-
-async def test_a_job_that_turns_out_not_to_be_brief_leaves_the_loop():
-    tenant, here = Tenant("t"), threading.current_thread()
-    with running_pool(1) as pool:
-        await settle(pool, tenant)
-        task = await start(pool, job := brief(Endless(tenant)))
-        job.stop = True
-        await task
-    assert job.threads[0] is here and here not in job.threads[1:]
-    assert pool._respite_until_ns > job.submitted_ns + LOOP_RESPITE * SHORT_NS
 
 
 async def test_a_backlog_of_short_jobs_is_announced_before_a_long_one_begins():

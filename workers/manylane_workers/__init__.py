@@ -9,7 +9,7 @@ from manylane_workers.jobs import NEVER, Cancelled, Job, Progress, QueueFull, Ti
 from manylane_workers.policy import Queue, Tenant
 from manylane_workers.pool import Pool
 from manylane_workers.slots import Slot
-from manylane_workers.waiting import Latch
+from manylane_workers.waiting import Latch, checkpoint
 
 __all__ = [
     "NEVER",
@@ -26,4 +26,5 @@ __all__ = [
     "Slot",
     "Tenant",
     "TimedOut",
+    "checkpoint",
 ]

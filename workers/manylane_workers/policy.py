@@ -40,6 +40,7 @@ class Tenant:
         "max_pending",
         "name",
         "pending",
+        "pending_elsewhere",
         "queues",
         "stride",
         "virtual_time",
@@ -51,11 +52,16 @@ class Tenant:
         self.max_pending = max_pending
         self.pending: set[Job] = set()
         """Jobs that were accepted and have not ended."""
+        self.pending_elsewhere = 0
+        """Work that counts against `max_pending` without being a job."""
         self.queues = tuple(Queue(self, priority) for priority in range(PRIORITIES))
         # Integers: a float would stop noticing short jobs once it had grown large.
         self.virtual_time = 0
         self.cpu_ns = 0
         self.set_weight(weight)
+
+    def has_room(self) -> bool:
+        return len(self.pending) + self.pending_elsewhere < self.max_pending
 
     def set_weight(self, weight: float) -> None:
         self.weight = weight

@@ -15,12 +15,17 @@ from time import monotonic_ns
 
 from manylane_workers.jobs import Cancelled, Job, Progress, QueueFull, State, TimedOut
 from manylane_workers.policy import SLICE_NS, FairPolicy, Queue
-from manylane_workers.slots import SHORT_NS, Slot, deserves_help, end_long_slices, make_way
+from manylane_workers.slots import (
+    BRIEF_NS,
+    SHORT_NS,
+    Slot,
+    deserves_help,
+    end_long_slices,
+    make_way,
+)
 
 LONG_SLICE_NS = 100_000_000
 """The slice of a job without rivals. Each end of a slice waits for the GIL, but notices Ctrl-C."""
-BRIEF_NS = 40_000
-"""Shorter jobs are mostly Python, so that a second worker would only fight for the GIL."""
 
 
 class Scheduler:
@@ -48,12 +53,6 @@ class Scheduler:
         policy.start(job)
         self._begin_slice(slot, job)
         return slot
-
-    def hand_over(self, slot: Slot, job: Job) -> None:
-        """Takes a job off its slot, to go on later on any worker."""
-        self._put_back(job)
-        self._vacate(slot)
-        self.dispatch()
 
     def resume(self, job: Job) -> None:
         if job.state is State.BLOCKED:
@@ -100,7 +99,7 @@ class Scheduler:
 
     def accept(self, job: Job) -> None:
         tenant = job.queue.tenant
-        if len(tenant.pending) >= tenant.max_pending:
+        if not tenant.has_room():
             raise QueueFull
         tenant.pending.add(job)
 

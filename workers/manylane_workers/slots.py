@@ -11,9 +11,11 @@ from typing import Protocol
 from manylane_workers.jobs import Job
 from manylane_workers.policy import FairPolicy, Queue
 
+BRIEF_NS = 40_000
+"""Shorter jobs are mostly Python, so that a second worker would only fight for the GIL."""
 SHORT_NS = 400_000
 """About how long the news that a job has finished may be held back, behind a backlog."""
-MOST_HELD_BACK = 32
+MOST_HELD_BACK = 48
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
 
@@ -76,7 +78,8 @@ class Slot:
         if job is None or job.queue is not self.finished[0].queue:
             return False
         held = len(self.finished)
-        return held < MOST_HELD_BACK and held * job.expected_ns < SHORT_NS
+        is_soon = job.expected_ns < BRIEF_NS or held * job.expected_ns < SHORT_NS
+        return is_soon and held < MOST_HELD_BACK
 
     def announce(self, going_on_to: Job | None = None) -> None:
         """Wakes those who wait for the finished jobs."""

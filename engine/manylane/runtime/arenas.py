@@ -33,6 +33,9 @@ class ArenaPool:
             if len(self._idle) > self._most_idle:
                 del self._idle[0]
 
+    def latest_idle(self) -> Arena | None:
+        return self._idle[-1] if self._idle else None
+
     def growth(self, lease: Lease, size: int) -> int:
         """How many more bytes there would be after `lend`."""
         arena = self._candidate(lease, size)

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from manylane.errors import UsageError
 from manylane.profiling.events import EventLog
+from manylane.runtime.express import ExpressLane
 from manylane.runtime.library import Library
 from manylane.runtime.loading import retire
 from manylane.runtime.memory import Memory
@@ -40,6 +41,7 @@ _started: set[Core] = set()
 
 class Core:
     pool: Pool
+    express: ExpressLane
 
     def __init__(self, threads: int, memory_budget: int | None, logger: Any) -> None:
         self.threads = threads
@@ -109,6 +111,7 @@ class Core:
         from manylane.execution import Crew
 
         self.pool = Pool(Crew(self.threads).lanes)
+        self.express = ExpressLane(self.pool, self.memory)
         self._host = Host(
             [
                 *(

@@ -9,7 +9,7 @@ Guarantees:
 - A request that must wait for memory holds none meanwhile, so waiting cannot deadlock, and it is
   not overtaken for ever. One that could not fit even alone is refused.
 
-Workers call `acquire`, `require` and `release`, which take `_lock` briefly and never wait for the
+Workers call `acquire`, `require` and `release`, which take `lock` briefly and never wait for the
 disk. Weights move on other threads, one move at a time under `_moving`, which is taken first.
 """
 
@@ -39,7 +39,7 @@ class Memory:
         self.store = WeightStore()
         self.total = Account("the runtime", budget)
         self._keeper = keeper
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._moving = threading.Lock()
         self._arenas = ArenaPool(most_idle=2 * threads)
         self._occupants: set[Occupant] = set()
@@ -51,7 +51,7 @@ class Memory:
 
     def acquire(self, lease: Lease) -> bool:
         """Pins the lease's network, unless it has to `wait`."""
-        with self._lock:
+        with self.lock:
             if lease.refusal is not None:
                 raise lease.refusal
             occupant = lease.occupant
@@ -66,7 +66,7 @@ class Memory:
         if lease.arena is not None and nbytes <= lease.nbytes:
             return lease.arena.address
         size = Arena.size_for(nbytes)
-        with self._lock:
+        with self.lock:
             lease.nbytes = size
             if self.total.budget is not None or lease.account.budget is not None:
                 self._check_fits_alone(lease)
@@ -76,7 +76,7 @@ class Memory:
 
     def wait(self, lease: Lease, resume: Callable[[], None]) -> None:
         """Gives up what the lease holds, and has the keeper find room for all that it needs."""
-        with self._lock:
+        with self.lock:
             self._leases.discard(lease)
             self._arenas.take_back(lease)
             lease.since_ns = time.monotonic_ns()
@@ -84,7 +84,7 @@ class Memory:
             self._call_keeper()
 
     def release(self, lease: Lease) -> None:
-        with self._lock:
+        with self.lock:
             self._leases.discard(lease)
             self._arenas.take_back(lease)
             if self._waiting:
@@ -93,7 +93,7 @@ class Memory:
                 self._call_keeper()
 
     def new_handle_arena(self) -> Arena:
-        with self._lock:
+        with self.lock:
             self._arenas.of_handles.add(arena := Arena())
             return arena
 
@@ -105,13 +105,13 @@ class Memory:
             if not self._provide(lease, announce=False):
                 self.store.evict(occupant.weights)
                 occupant.moved(False)
-            with self._lock:
+            with self.lock:
                 self._occupants.add(occupant)
             self.release(lease)
 
     def remove(self, occupant: Occupant, handles: list[Arena]) -> None:
         """Forgets a load that has no runs, and gives idle working memory back to the system."""
-        with self._moving, self._lock:
+        with self._moving, self.lock:
             if occupant.resident:
                 self._count(occupant, resident=False)
             self._occupants.discard(occupant)
@@ -123,26 +123,32 @@ class Memory:
 
     def bring_back(self, occupant: Occupant) -> None:
         """Has an evicted network restored, if there is room, with no request waiting for it."""
-        with self._lock:
+        with self.lock:
             if all(lease.occupant is not occupant for lease in self._waiting):
                 lease = Lease(occupant, occupant.account)
                 self._waiting[lease] = lambda: self.release(lease)
                 self._call_keeper()
 
     def set_budget(self, account: Account, budget: int | None) -> None:
-        with self._lock:
+        with self.lock:
             account.budget = budget
         self._keeper.submit(lambda: self._enforce(account))
 
     def working_bytes(self, account: Account) -> int:
-        with self._lock:
+        with self.lock:
             return self._usage(account) - account.weight_bytes
+
+    def idle_arena(self, occupant: Occupant, payer: Account) -> Arena | None:
+        """An arena in which `occupant` may run, without a lease, while the caller holds `lock`."""
+        if occupant.resident and payer.budget is None and not self._waiting:
+            return self._arenas.latest_idle()
+        return None
 
     def _enforce(self, account: Account) -> None:
         """Evicts idle networks until a budget that has changed is kept, or none is left."""
         with self._moving:
             while True:
-                with self._lock:
+                with self.lock:
                     over = account.budget is not None and self._usage(account) > account.budget
                     victim = self._take_victim(account, None) if over else None
                     if victim is None:
@@ -153,7 +159,7 @@ class Memory:
     def _serve_waiting(self) -> None:
         """The keeper's round: grants, in order of arrival, each waiting lease that can fit."""
         with self._moving:
-            with self._lock:
+            with self.lock:
                 self._keeper_called = False
                 waiting = list(self._waiting)
             barred: list[Account] = []
@@ -171,7 +177,7 @@ class Memory:
                     return self._accounts_to_bar(lease)
         except OverloadedError as error:
             lease.refusal = error
-        with self._lock:
+        with self.lock:
             resume = self._waiting.pop(lease, None)
         if resume is not None:
             resume()
@@ -183,7 +189,7 @@ class Memory:
         """Grants a lease, evicting and restoring as needed, unless runs are in the way."""
         occupant = lease.occupant
         while True:
-            with self._lock:
+            with self.lock:
                 if self._blocked_in(lease):
                     return False
                 if (account := self._overdrawn(lease)) is None:
@@ -203,7 +209,7 @@ class Memory:
         try:
             self.store.hold(occupant.weights)
         except OverloadedError:
-            with self._lock:
+            with self.lock:
                 self._count(occupant, resident=False)
                 self._leases.discard(lease)
             raise
@@ -216,14 +222,14 @@ class Memory:
         try:
             self.store.evict(victim.weights)
         except OverloadedError:
-            with self._lock:
+            with self.lock:
                 self._count(victim, resident=True)
             raise
         victim.moved(False)
 
     def _accounts_to_bar(self, lease: Lease) -> list[Account]:
         # While an older run is still going, holding newer ones back might gain nothing.
-        with self._lock:
+        with self.lock:
             patient = time.monotonic_ns() - lease.since_ns < PATIENCE_NS
             if patient or any(other.since_ns < lease.since_ns for other in self._leases):
                 return []
@@ -251,7 +257,7 @@ class Memory:
     def _pays_arena(self, account: Account, lease: Lease) -> bool:
         return account is self.total or account is lease.account
 
-    # Everything below is called with `_lock` held.
+    # Everything below is called with `lock` held.
 
     def _is_barred(self, lease: Lease) -> bool:
         return any(account in self._barred for account in self._accounts(lease))

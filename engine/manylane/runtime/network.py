@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from manylane.errors import UsageError
 from manylane.runtime import loading
+from manylane.runtime.express import BLOCKING_NS, MOST_ON_LOOP, ON_LOOP_NS
 from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.options import MemorySource, Priority, Properties, check_name, check_timeout
 from manylane.runtime.request import Request
-from manylane_workers import Chore, QueueFull, TimedOut
+from manylane_workers import Chore, QueueFull, TimedOut, checkpoint
 
 if TYPE_CHECKING:
     from manylane.graph import LayerInfo, TensorInfo
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from manylane.runtime.core import Core
     from manylane.runtime.outputs import Outputs
     from manylane.runtime.pages import Arena
-    from manylane.runtime.version import Version
+    from manylane.runtime.version import TenantState, Version
 
 
 class Network:
@@ -103,6 +104,19 @@ class Network:
         """
         if self._turn is not None:
             raise self._not_async("infer")
+        if self._version.expected_ns < ON_LOOP_NS and handle is out is None and not self._batches:
+            sender = self._express_sender(tenant, priority, timeout)
+            if sender is not None and sender.pending_elsewhere < MOST_ON_LOOP:
+                outputs = self._core.express.attempt(
+                    self._version, sender, inputs, self._import_inputs
+                )
+                if outputs is not None:
+                    sender.pending_elsewhere += 1  # Until the loop's next round.
+                    try:
+                        await checkpoint()
+                    finally:
+                        sender.pending_elsewhere -= 1
+                    return outputs
         request = self._request(tenant, priority, timeout)
         try:
             self._bind(request, inputs, handle, out, detach=not self._import_inputs)
@@ -126,6 +140,14 @@ class Network:
         timeout: float | None = None,
     ) -> Outputs:
         """`infer`, blocking. It runs on the calling thread when one of the slots is free."""
+        if self._version.expected_ns < BLOCKING_NS and handle is out is None:
+            sender = self._express_sender(tenant, priority, timeout)
+            if sender is not None:
+                outputs = self._core.express.attempt(
+                    self._version, sender, inputs, self._import_inputs
+                )
+                if outputs is not None:
+                    return outputs
         request = self._request(tenant, priority, timeout)
         try:
             if self._turn is None:
@@ -172,6 +194,20 @@ class Network:
     def __repr__(self) -> str:
         state = ", unloaded" if self._unloaded else ""
         return f"<Network {self.name!r} of tenant {self._tenant.name!r}{state}>"
+
+    def _express_sender(self, tenant: object, priority: object, timeout: Any) -> TenantState | None:
+        """The request's tenant, if the request is plain enough to try the express lane."""
+        if (
+            self._core.refusal is not None
+            or self._version.is_parallel
+            or self._turn is not None
+            or type(priority) is not Priority
+            or not (timeout is None or (type(timeout) in (float, int) and timeout >= 0.01))
+        ):
+            return None
+        if tenant is None:
+            return self._tenant
+        return self._core.tenants.get(tenant) if type(tenant) is str else None
 
     def _request(self, tenant: str | None, priority: Priority, timeout: float | None) -> Request:
         core = self._core

@@ -75,6 +75,12 @@ class Arena:
         """Up to 1/16 more, so that a decoder does not need a new arena at every token."""
         return round_up(max(nbytes, 1), max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 5, 0)))
 
+    def require(self, nbytes: int) -> int:
+        """For a run that has to make do with the arena as it is."""
+        if nbytes > self.size:
+            raise OverloadedError(f"the arena has {self.size:,} bytes, not {nbytes:,}")
+        return self.address
+
     def clear(self) -> None:
         self.size = self.address = 0
         self._pages: Pages | None = None

@@ -131,7 +131,8 @@ class Request(Execution):
             tally.latencies_ns.append(latency_ns)
             version.tally.latencies_ns.append(latency_ns)
             if version.is_native:
-                version.expected_ns, version.expected_for = self.cpu_ns, self.shapes
+                version.note_run(self.cpu_ns, self.shapes)
+                version.is_parallel = self.parallel and self.core.threads > 1
         else:
             status = self._explain(self.error)
         tally.counts[status] += 1

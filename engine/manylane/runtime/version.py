@@ -40,6 +40,7 @@ class Version:
         "expected_ns",
         "gone",
         "is_native",
+        "is_parallel",
         "label",
         "model",
         "occupant",
@@ -64,14 +65,22 @@ class Version:
         self.profiler = profiler
         self.tally = tally
         self.is_native = model.is_native
+        self.is_parallel = False
+        """Whether its last run had any use for more threads."""
         self.expected_ns = NEVER
-        """The CPU time of its last run, if it is native."""
+        """The CPU time of its latest runs, if it is native."""
         self.expected_for = -1
-        """The `Ports.shape_changes` of that run. For other shapes it says nothing."""
+        """The `Ports.shape_changes` of those runs. For other shapes it says nothing."""
         self.requests: set[Job] = set()
         self.retired = False
         self.gone = Latch()
         """Opens once its memory has been given back."""
+
+    def note_run(self, cpu_ns: int, shapes: int) -> None:
+        # One run that was interrupted, or found the caches cold, says little about the next.
+        if shapes == self.expected_for and cpu_ns > (most := self.expected_ns * 5 // 4 + 1000):
+            cpu_ns = most
+        self.expected_ns, self.expected_for = cpu_ns, shapes
 
     def join(self, request: Job) -> bool:
         self.requests.add(request)
