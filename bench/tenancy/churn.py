@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 import manylane as ml
-from bench.tenancy.common import THREADS, feed, report, resident_megabytes, thread_count
+from bench.tenancy.common import THREADS, feed, report, resident_megabytes, thread_ids
 
 DISTURBANCES = 10_000
 CLIENTS = 8
@@ -14,7 +14,7 @@ HANG_SECONDS = 60
 
 async def churn(arguments):
     """10,000 disturbances to loads of --small and --tiny: no wrong answer, hang or leak."""
-    threads = thread_count()
+    threads = thread_ids()
     async with ml.Runtime(threads=THREADS) as runtime:
         storm = Storm(runtime, [arguments.small, arguments.tiny] * 2)
         await storm.prepare()
@@ -29,7 +29,7 @@ async def churn(arguments):
     report("wrong answers", storm.wrong, at_most=0)
     report("growth of resident memory after warm-up", growth, "MB", at_most=0.05 * memory)
     report("bytes still counted after closing", end.weight_bytes + end.working_bytes, at_most=0)
-    report("threads left after closing", thread_count() - threads, at_most=0)
+    report("threads left after closing", len(thread_ids() - threads), at_most=0)
 
 
 class Storm:

@@ -98,8 +98,8 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
-def thread_count():
-    return len(list(Path("/proc/self/task").iterdir()))
+def thread_ids():
+    return {task.name for task in Path("/proc/self/task").iterdir()}
 
 
 def in_new_process(function, *arguments, **environment):

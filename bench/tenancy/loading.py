@@ -13,7 +13,7 @@ from bench.tenancy.common import (
     loop_lags,
     report,
     resident_megabytes,
-    thread_count,
+    thread_ids,
 )
 
 
@@ -33,13 +33,13 @@ def many_loads(small, heavy):
         first = runtime.load_blocking(small)  # Imports and kernels are paid once per process.
         first.run(inputs := feed(first))
         first.unload_blocking()
-        start, memory, threads = time.perf_counter(), resident_megabytes(), thread_count()
+        start, memory, threads = time.perf_counter(), resident_megabytes(), thread_ids()
         for _ in range(1000):
             runtime.load_blocking(small).run(inputs)
         figures = {
             "seconds": time.perf_counter() - start,
             "megabytes": resident_megabytes() - memory,
-            "threads": thread_count() - threads,
+            "threads": len(thread_ids() - threads),
         }
         time.sleep(0.1)
         cpu = time.process_time()
