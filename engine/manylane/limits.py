@@ -10,8 +10,24 @@ MAX_WINDOW = 1 << 20
 """The largest stride, dilation, padding or number of elements of a sliding window."""
 MAX_EMBEDDED_BYTES = 256 << 20
 """The metadata of a TFLite file, and the files embedded in it once they are unpacked."""
+MAX_KERNELS = 192
+"""The different kernels that one model may need, which bounds the time it can spend compiling."""
+MAX_PLAN_STEPS = 1 << 19
+"""The calls of kernels in one plan. Very long sequences and rows take many for one layer."""
+MAX_RESIZE_TAPS = 1 << 24
+"""Along one axis of a Resize: its outputs, times the source elements behind each."""
+MAX_STRINGS = 1 << 24
+MAX_CHARACTERS = 256 << 20
+"""The strings in a tensor that a layer computes, and their lengths together."""
 MAX_THREADS = 1024
 MAX_SPILL_BYTES = 64 << 30
 """The weights that one runtime may have evicted to disk."""
 MAX_SEQUENCE_LENGTH = 1 << 20
 """The tensors in one sequence. Together they count as one against `MAX_TENSOR_BYTES`."""
+MAX_REQUEST_TENSORS = 4096
+"""The inputs, or the outputs, that one HTTP request may name."""
+MAX_REQUEST_STRINGS = 1 << 20
+"""The elements of one BYTES tensor in an HTTP request."""
+DEFAULT_BODY_BYTES = 64 << 20
+DEFAULT_HTTP_PENDING = 256
+"""The HTTP requests that one tenant may have under way."""

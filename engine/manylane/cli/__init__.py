@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from manylane.cli import demo, inspect, report, run, warm
+from manylane.cli import demo, inspect, report, run, serve, warm
 from manylane.cli.terminal import ExitCode, say
 from manylane.errors import ManylaneError, UsageError
 
@@ -24,6 +24,7 @@ app.command()(demo.demo)
 app.command()(inspect.inspect)
 app.command()(run.run)
 app.command()(report.report)
+app.command()(serve.serve)
 app.command()(warm.warm)
 
 

@@ -1,0 +1,5 @@
+"""The Open Inference Protocol over HTTP, from the extra `serve`. See `docs/serving.md`."""
+
+from manylane.serving.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,133 @@
+"""A tensor's elements as the protocol sends them: as JSON, or as little-endian bytes."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from pydantic_core import to_json
+
+from manylane.errors import InputError
+from manylane.graph import Array, DType, TensorInfo, Value
+from manylane.limits import MAX_REQUEST_STRINGS, MAX_TENSOR_BYTES
+from manylane.serving.refusals import quote
+
+DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),
+}
+_DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
+_JSON_NAMES = {bool: "a boolean", int: "an integer", float: "a fraction", str: "a string"}
+_LENGTH = struct.Struct("<I")
+
+
+def describe(info: TensorInfo) -> dict[str, Any]:
+    """A tensor's entry in a model's metadata."""
+    datatype, shape = _DATATYPES.get(info.dtype, info.dtype.name), info.shape
+    if info.kind != "tensor":
+        datatype, shape = "BYTES", None
+    sizes = [-1] if shape is None else [dim if isinstance(dim, int) else -1 for dim in shape]
+    return {"name": info.name, "datatype": datatype, "shape": sizes}
+
+
+def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) -> Array:
+    """Nothing is allocated from `shape` before `data` has been seen to be that large."""
+    if datatype not in DTYPES:
+        raise InputError(f"datatype {quote(datatype)} is not one of {', '.join(DTYPES)}")
+    dtype, count = DTYPES[datatype], math.prod(shape)
+    # NumPy cannot make even an empty array whose other dimensions overflow.
+    if math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise InputError(f"shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES:,} bytes")
+    if dtype.hasobject and count > MAX_REQUEST_STRINGS:
+        raise InputError(f"{count:,} strings are past the limit of {MAX_REQUEST_STRINGS:,}")
+    if isinstance(data, list):
+        flat = _from_json(_flatten(data, shape), datatype)
+    elif dtype.hasobject:
+        flat = _strings_from_bytes(data, count)
+    else:
+        flat = _numbers_from_bytes(data, count, dtype)
+    return flat.reshape(shape)
+
+
+def as_tensor(value: Value) -> tuple[str, Array]:
+    """The protocol has only tensors, so each element of a sequence, or a map, is a JSON string."""
+    if not isinstance(value, np.ndarray):
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        texts = [to_json(item, fallback=lambda array: array.tolist()).decode() for item in items]
+        value = np.array(texts, object)
+    if value.dtype not in _DATATYPES:
+        raise InputError(f"the protocol has no datatype for {value.dtype}")
+    return _DATATYPES[value.dtype], value
+
+
+def to_bytes(array: Array) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+
+
+def _flatten(data: list[Any], shape: Sequence[int]) -> list[Any]:
+    """Data is either flat, or nested exactly as its shape says."""
+    if shape and data and type(data[0]) is list:
+        data = [data]
+        for size in shape:
+            if not all(type(row) is list and len(row) == size for row in data):
+                raise InputError(f"the nested data does not have the shape {list(shape)}")
+            data = list(chain.from_iterable(data))
+    if len(data) != (count := math.prod(shape)):
+        raise InputError(f"shape {list(shape)} has {count:,} elements, and data has {len(data):,}")
+    return data
+
+
+def _from_json(elements: list[Any], datatype: str) -> Array:
+    dtype = DTYPES[datatype]
+    allowed = _JSON_TYPES.get(dtype.kind, {int, float})
+    if not allowed.issuperset(map(type, elements)):
+        index = next(index for index, each in enumerate(elements) if type(each) not in allowed)
+        found = _JSON_NAMES.get(type(elements[index]), "null, a list or an object")
+        raise InputError(f"element {index} is {found}, which {datatype} cannot hold")
+    out_of_range = f"data has a number outside the range of {datatype}"
+    try:
+        exact = np.array(elements, np.float64 if float in allowed else dtype)
+    except OverflowError:
+        raise InputError(out_of_range) from None
+    if exact.dtype == dtype:
+        return exact
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(dtype)
+    if (np.isfinite(exact) != np.isfinite(rounded)).any():
+        raise InputError(out_of_range)
+    return rounded
+
+
+def _numbers_from_bytes(data: memoryview, count: int, dtype: DType) -> Array:
+    if len(data) != (needed := count * dtype.itemsize):
+        raise InputError(f"its shape needs {needed:,} bytes, and binary_data_size is {len(data):,}")
+    if dtype.kind == "b":  # Kernels rely on a boolean being 0 or 1.
+        return np.frombuffer(data, np.uint8) != 0
+    return np.frombuffer(data, dtype)
+
+
+def _strings_from_bytes(data: memoryview, count: int) -> Array:
+    strings, end = [], 0
+    for index in range(count):
+        start = end + _LENGTH.size
+        if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+            raise InputError(f"the binary data ends inside element {index}")
+        try:
+            strings.append(str(data[start:end], "utf-8"))
+        except UnicodeDecodeError:
+            raise InputError(f"element {index} is not UTF-8") from None
+    if end != len(data):
+        raise InputError(f"{len(data) - end:,} bytes follow its {count:,} strings")
+    return np.array(strings, object)

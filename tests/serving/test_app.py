@@ -1,0 +1,271 @@
+"""The application, called in this process."""
+
+import asyncio
+import gzip
+import json
+from contextlib import AsyncExitStack
+
+import httpx2
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+import manylane as ml
+from manylane.serving import create_app, intake, repository
+from tests.runtime import helpers as models
+from tests.runtime.helpers import until
+from tests.serving.helpers import KEYS, count_request, fill, is_linear, linear_request, write
+
+SEARCH, ADS, ADMIN = ({"x-api-key": f"{name}-key"} for name in ("search", "ads", "admin"))
+
+
+class Client(httpx2.AsyncClient):
+    def __init__(self, app, runtime):
+        super().__init__(transport=httpx2.ASGITransport(app), base_url="http://test")
+        self.runtime = runtime
+
+    def infer(self, model="linear", key=None, request=None):
+        return self.post(f"/v2/models/{model}/infer", json=request or linear_request(), headers=key)
+
+    def change(self, action, model="linear", key=None):
+        return self.post(f"/v2/repository/models/{model}/{action}", headers=key)
+
+    async def index(self, key=None):
+        rows = (await self.post("/v2/repository/index", headers=key)).json()
+        return {f"{row['name']}/{row['version']}": row["reason"] or row["state"] for row in rows}
+
+    async def occupy(self, key=None, tenant="default"):
+        """Starts a run that lasts until its task is cancelled."""
+        before = self.runtime.statistics().tenants[tenant].pending
+        task = asyncio.create_task(self.infer("counter", key, count_request()))
+        await until(lambda: self.runtime.statistics().tenants[tenant].pending > before)
+        return task
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return fill(tmp_path / "models")
+
+
+@pytest.fixture
+async def connect(folder, tmp_path):
+    async def call(keys=False, memory_budget=None, **options):
+        (file := tmp_path / "keys.toml").write_text(KEYS)
+        runtime = ml.Runtime(threads=2, memory_budget=memory_budget)
+        stack.push_async_exit(lambda *_: runtime.__aexit__(None, asyncio.CancelledError(), None))
+        app = create_app(folder, runtime=runtime, keys=file if keys else None, **options)
+        return await stack.enter_async_context(Client(app, runtime))
+
+    async with AsyncExitStack() as stack:
+        yield call
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]
+
+
+async def test_both_layouts_and_what_people_leave_in_folders(connect, folder):
+    for name in ["Mon modèle.ONNX", "twin.onnx", "twin.tflite", "v1.5.onnx", "own/3/net.onnx"]:
+        write(folder / name, models.linear(1))
+    for name in ["._linear.onnx", "notes.txt", "ranker/config.pbtxt", "ranker/old/model.onnx"]:
+        write(folder / name, b"not a model")
+    client = await connect()
+    assert list(await client.index()) == [
+        *("Mon modèle/1", "counter/1", "linear/1", "mixed/1", "own/3", "pair/1"),
+        *("ranker/2", "ranker/10", "twin.onnx/1", "twin.tflite/1", "v1.5/1"),
+    ]
+    assert not client.runtime.networks
+    for name in ("Mon modèle", "twin.onnx", "v1.5", "own"):
+        assert is_linear(await client.infer(name), 1)
+    assert is_linear(await client.infer("ranker"), 10)
+    assert is_linear(await client.infer("ranker/versions/2"), 2)
+    assert refusal(await client.infer("ranker/versions/3")) == (
+        404,
+        "model 'ranker' has no version '3': it has 2, 10",
+    )
+
+
+async def test_names_and_links_stay_inside_the_folder(connect, folder, tmp_path):
+    write(tmp_path / "outside.onnx", models.linear())
+    write(tmp_path / "1" / "model.onnx", models.linear())
+    (folder / "link.onnx").symlink_to(tmp_path / "outside.onnx")
+    (folder / "parent").symlink_to(tmp_path)
+    (folder / "alias.onnx").symlink_to("linear.onnx")
+    client = await connect()
+    for name in ["%2e%2e", "..%2Foutside", "..%5Coutside", "link", "parent", "a%00", "a" * 5000]:
+        assert (await client.infer(name)).status_code == 404
+        assert (await client.change("load", name)).status_code == 404
+    assert is_linear(await client.infer("alias"))
+
+
+async def test_first_uses_share_one_load_and_stay_within_the_budget(connect, folder):
+    for seed in range(6):
+        write(folder / f"m{seed}.onnx", models.linear(seed))
+    client = await connect(memory_budget=3 * models.WEIGHT_BYTES)
+    for seed in [*range(6), 0]:
+        responses = await asyncio.gather(*(client.infer(f"m{seed}") for _ in range(3)))
+        assert all(is_linear(response, seed) for response in responses)
+    assert len(client.runtime.networks) == 6
+    assert client.runtime.statistics().weight_bytes <= 3 * models.WEIGHT_BYTES
+
+
+async def test_a_bad_file_is_explained_and_tried_again_later(connect, folder, monkeypatch):
+    monkeypatch.setattr(repository, "RETRY_SECONDS", 0.01)
+    write(folder / "bad.onnx", b"<!DOCTYPE html><html></html>")
+    client = await connect()
+    status, message = refusal(await client.infer("bad"))
+    assert status == 503 and "HTML" in message and str(folder) not in message
+    write(folder / "bad.onnx", models.linear())
+    await asyncio.sleep(0.05)
+    assert is_linear(await client.infer("bad"))
+
+
+async def test_load_switches_every_tenant_or_none(connect, folder):
+    client = await connect(keys=True)
+    assert is_linear(await client.infer(key=SEARCH))
+    write(folder / "linear.onnx", b"")
+    assert (await client.change("load", key=ADMIN)).status_code == 503
+    assert is_linear(await client.infer(key=SEARCH))
+    write(folder / "linear.onnx", models.linear(5))
+    assert (await client.change("load", key=ADMIN)).status_code == 200
+    assert {each.properties.tenant for each in client.runtime.networks} == {"search", "operations"}
+    assert is_linear(await client.infer(key=SEARCH), 5)
+    assert len(client.runtime.networks) == 2
+
+
+async def test_unload_drains_and_lasts_until_load(connect):
+    client = await connect()
+    running = await client.occupy()
+    unloading = asyncio.create_task(client.change("unload", "counter"))
+    while (await client.index())["counter/1"] != "unloaded":
+        assert not unloading.done()
+    assert (await client.infer("counter", None, count_request(3))).status_code == 503
+    assert not running.done() and not unloading.done()
+    running.cancel()
+    assert (await unloading).status_code == 200 and not client.runtime.networks
+    await client.change("load", "counter")
+    assert (await client.index())["counter/1"] == "READY"
+
+
+async def test_no_request_fails_during_reloads(connect):
+    client = await connect()
+
+    async def ask():
+        return all([is_linear(await client.infer()) for _ in range(30)])
+
+    asking = asyncio.gather(ask(), ask(), ask())
+    while not asking.done():
+        assert (await client.change("load")).status_code == 200
+    assert all(await asking) and len(client.runtime.networks) == 1
+
+
+async def test_the_key_alone_decides_what_a_tenant_sees(connect, folder):
+    client = await connect(keys=True)
+    for key in (None, {"x-api-key": "guess"}):
+        for path in ("/v2", "/metrics", "/v2/models/linear", "/v2/models/linear/ready"):
+            assert (await client.get(path, headers=key)).status_code == 401
+        assert (await client.infer(key=key)).status_code == 401
+    assert (await client.get("/v2/health/ready")).status_code == 200
+    assert list(await client.index(ADS)) == ["linear/1", "pair/1"]
+    for action in ("load", "unload"):
+        assert (await client.change(action, key=SEARCH)).status_code == 403
+    assert (await client.get("/v2/models/pair", headers=ADS)).status_code == 200
+    hidden = refusal(await client.get("/v2/models/pair", headers=SEARCH))
+    (folder / "pair.onnx").unlink()
+    await client.change("unload", "pair", ADMIN)
+    assert hidden == refusal(await client.get("/v2/models/pair", headers=ADS))
+    assert (await client.infer(key=ADS, request=linear_request(tenant="search"))).status_code == 400
+
+
+async def test_metrics_show_a_tenant_only_itself(connect):
+    client = await connect(keys=True)
+    for key in (SEARCH, ADS, ADS):
+        assert is_linear(await client.infer(key=key))
+
+    async def completed(key):
+        text = (await client.get("/metrics", headers=key)).text
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+        assert key is ADMIN or {sample.labels.get("tenant") for sample in samples} == {"search"}
+        return {
+            (sample.labels["tenant"], sample.labels["model"]): sample.value
+            for sample in samples
+            if sample.name == "manylane_model_runs_total" and "completed" in sample.labels.values()
+        }
+
+    assert await completed(SEARCH) == {("search", "linear"): 1}
+    assert await completed(ADMIN) == {("search", "linear"): 1, ("ads", "linear"): 2}
+
+
+async def test_overload_is_refused_unread_and_for_that_tenant_alone(connect):
+    async def never_read():
+        pytest.fail("the body was read")
+        yield b""
+
+    client = await connect(keys=True)
+    running = [await client.occupy(SEARCH, "search") for _ in range(2)]
+    response = await client.post("/v2/models/linear/infer", content=never_read(), headers=SEARCH)
+    assert refusal(response) == (429, "tenant 'search' already has its max_pending of 2 requests")
+    assert response.headers["retry-after"] == "1"
+    assert is_linear(await client.infer(key=ADS))
+    for task in running:
+        task.cancel()
+    await asyncio.wait(running)
+    assert is_linear(await client.infer(key=SEARCH))
+
+
+async def test_bodies_are_bounded_however_they_come(connect, monkeypatch):
+    async def chunks(count, stall=False):
+        for _ in range(count):
+            yield b" " * 1000
+        if stall:
+            await asyncio.Event().wait()
+
+    def post(content, encoding="identity"):
+        headers = {"content-encoding": encoding}
+        return client.post("/v2/models/linear/infer", content=content, headers=headers)
+
+    client = await connect(max_body_bytes=4000)
+    too_large = (413, "the body is past the limit of 4,000 bytes")
+    assert refusal(await post(b" " * 4001)) == too_large
+    assert refusal(await post(chunks(5))) == too_large
+    assert refusal(await post(gzip.compress(b" " * 10**6), "gzip")) == too_large
+    body = json.dumps(linear_request()).encode().ljust(4000)
+    for damaged in (body, gzip.compress(body)[:-1], gzip.compress(body) + b"!"):
+        assert (await post(damaged, "gzip")).status_code == 400
+    assert (await post(body, "br")).status_code == 415
+    monkeypatch.setattr(intake, "UPLOAD_SECONDS", 0.5)
+    stalled = await asyncio.gather(*(post(chunks(4, stall=True)) for _ in range(9)))
+    assert sorted(response.status_code for response in stalled) == [408] * 8 + [429]
+    assert is_linear(await post(body))
+
+
+async def test_errors_are_json_with_the_cause(connect):
+    client = await connect()
+    status, message = refusal(await client.infer("pair"))
+    assert status == 400 and "unknown input 'x'" in message
+    request = linear_request() | {"outputs": [{"name": "z"}]}
+    assert refusal(await client.infer(request=request)) == (
+        400,
+        "unknown output 'z': the model has 'y'",
+    )
+    assert refusal(await client.get("/v1/models")) == (404, "Not Found: GET /v1/models")
+    assert refusal(await client.get("/v2/models/linear/infer"))[0] == 405
+
+
+async def test_a_timeout_covers_the_load_and_does_not_stop_it(connect):
+    client = await connect()
+    status, message = refusal(await client.infer(request=linear_request(timeout=1)))
+    assert status == 504 and "loading" in message
+    await until(lambda: client.runtime.networks)
+
+
+async def test_it_can_be_mounted_and_closes_only_its_own_runtime(folder):
+    app = create_app(folder)
+    async with Client(Starlette(routes=[Mount("/ml", app)]), None) as client:
+        async with app.router.lifespan_context(app):
+            assert is_linear(await client.post("/ml/v2/models/linear/infer", json=linear_request()))
+        response = await client.post("/ml/v2/models/linear/infer", json=linear_request())
+        assert refusal(response) == (503, "the runtime is closed")
+    with pytest.raises(ml.UsageError, match="is not a folder"):
+        create_app(folder / "linear.onnx")
