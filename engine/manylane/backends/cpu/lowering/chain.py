@@ -15,7 +15,9 @@ from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.tape import Operand, Tape
 from manylane.backends.cpu.tiling import Axis, broadcast_strides, even_part, merge_axes
 from manylane.backends.cpu.workload import FLOAT
+from manylane.errors import ModelError
 from manylane.graph import Array, DType
+from manylane.graph.dims import broadcast
 
 HALF = np.dtype(np.float16)
 
@@ -163,5 +165,7 @@ def _axes(operands: Sequence[Operand], y: Operand) -> list[Axis]:
     if {*counts} <= {1, count}:
         sizes = zip(operands, counts, strict=True)
         return [single, (count, *[x.dtype.itemsize if n == count else 0 for x, n in sizes])]
+    if broadcast(*[x.shape for x in operands]) != y.shape:
+        raise ModelError(f"its operands do not stretch to {list(y.shape)}")
     strides = [broadcast_strides(x.shape, x.dtype.itemsize, len(y.shape)) for x in operands]
     return [single, *merge_axes(zip(y.shape, *strides, strict=True))]

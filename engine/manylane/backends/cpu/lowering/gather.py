@@ -73,10 +73,10 @@ class Indexed(Movement):
             (count, 0, depth * index_size, size),
             (size, 1, 0, 1),
         ]
-        shape, tile_ns = row_tile(count, size)
+        shape, tile_ns = row_tile(count, size, (1 + depth) * _INDEX_NS)
         self.expect_within(tape, lengths)
         emit_tiles(
-            tape, kernel, axes, shape, tile_ns + shape[0] * depth * _INDEX_NS,
+            tape, kernel, axes, shape, tile_ns,
             x=x, indices=indices, y=y, index_size=index_size, depth=depth, lengths=lengths,
         )  # fmt: skip
         tape.count(0, 2 * y.nbytes + indices.nbytes)

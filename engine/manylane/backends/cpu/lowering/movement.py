@@ -9,13 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from manylane.backends.cpu.lowering.strided import Movement, StridedCopy, emit_rows, shifted
+from manylane.backends.cpu.lowering.strided import ROW_NS, Movement, StridedCopy, emit_rows, shifted
 from manylane.backends.cpu.tape import Operand, Tape, known, split
 from manylane.backends.cpu.tiling import broadcast_strides, merge_axes, strides_of
 from manylane.backends.cpu.workload import NativeWorkload, Settings
 from manylane.graph import Layer
 from manylane.operators.shapes import permutation
 from manylane.operators.slicing import pad_widths, slice_spans
+
+_DIVISIONS_NS = 15
 
 
 class Transpose(StridedCopy):
@@ -106,15 +108,9 @@ class Joining(Movement):
         if rows := self.rows(whole):
             edges = (0, *itertools.accumulate([part.nbytes // rows for part in parts]))
             emit_rows(
-                tape,
-                self.kernel,
-                rows,
-                edges[-1],
-                whole=whole,
-                parts=parts,
-                edges=edges,
-                splits=splits,
-            )
+                tape, self.kernel, rows, edges[-1], len(parts) * ROW_NS,
+                whole=whole, parts=parts, edges=edges, splits=splits,
+            )  # fmt: skip
 
 
 class Concat(Joining):
@@ -182,8 +178,10 @@ class Pad(StridedCopy):
     ) -> None:
         step = math.prod(y.shape[axis + 1 :]) * self.itemsize
         period = {"reflect": 2 * kept - 2, "wrap": kept}.get(self.attributes["mode"], 0)
+        rows, added = math.prod(y.shape[:axis]), y.shape[axis] - kept
+        row_ns = 2 * ROW_NS if value else added * (ROW_NS + _DIVISIONS_NS / rows)
         emit_rows(
-            tape, self.border, math.prod(y.shape[:axis]), (y.shape[axis] - kept) * step,
+            tape, self.border, rows, added * step, row_ns,
             y=y, value=value, itemsize=self.itemsize,
             before=before * step, kept=kept * step, step=step, period=period,
         )  # fmt: skip
@@ -203,7 +201,7 @@ class Trilu(Movement):
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
         x, y = inputs[0], self.output(tape, *inputs)
         emit_rows(
-            tape, self.kernel, math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize,
+            tape, self.kernel, math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize, _DIVISIONS_NS,
             x=x, y=y, diagonal=inputs[1] if len(inputs) > 1 else (0,),
             upper=bool(self.attributes["upper"]), itemsize=self.itemsize, matrix_rows=x.shape[-2],
         )  # fmt: skip

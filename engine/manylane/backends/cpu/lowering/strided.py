@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,25 +40,38 @@ def emit_tiles(
     **arguments: Any,
 ) -> None:
     """Adds a step that covers `axes` with tiles of `shape`, which lie `along` two of them."""
+    items, tiles, table = _cover(tuple(axes), shape, tile_ns, along)
+    tape.emit(kernel, items, tiles=tiles, axes=table, **arguments)
+
+
+@functools.lru_cache(maxsize=256)  # a network's blocks repeat their shapes
+def _cover(
+    axes: tuple[Axis, ...], shape: tuple[int, int], tile_ns: float, along: tuple[int, int]
+) -> tuple[int, Tiles, tuple[int, ...]]:
     rows, columns = along[0] % len(axes), along[1] % len(axes)
     total, table = tile_table(axes, rows, columns, *shape)
     items, chunk = split(total, tile_ns + 10)
     rank = len(table) // (len(axes[0]) + 2)
-    tiles = Tiles(total, chunk, rank, axes[rows][0], axes[columns][0], *shape)
-    tape.emit(kernel, items, tiles=tiles, axes=table, **arguments)
+    return items, Tiles(total, chunk, rank, axes[rows][0], axes[columns][0], *shape), table
 
 
-def row_tile(rows: int, size: int) -> tuple[tuple[int, int], float]:
-    """A tile's shape and cost, for `rows` of `size` bytes. It never cuts through an element."""
+def row_tile(rows: int, size: int, row_ns: float = ROW_NS) -> tuple[tuple[int, int], float]:
+    """A tile's shape and cost, for `rows` of `size` bytes that each cost `row_ns` besides.
+
+    It never cuts through an element.
+    """
     width = even_part(size, TILE_BYTES, 64) if size else 1
     height = even_part(rows, TILE_BYTES // width)
-    return (height, width), height * (ROW_NS + width * BYTE_NS)
+    return (height, width), height * width * (row_ns / (size or 1) + BYTE_NS)
 
 
-def emit_rows(tape: Tape, kernel: Kernel, rows: int, size: int, /, **arguments: Any) -> None:
+def emit_rows(
+    tape: Tape, kernel: Kernel, rows: int, size: int, row_ns: float, /, **arguments: Any
+) -> None:
     """Adds a step over `rows` of `size` bytes, whose tiles' offsets are their row and column."""
     if rows and size:
-        emit_tiles(tape, kernel, [(rows, 1, 0), (size, 0, 1)], *row_tile(rows, size), **arguments)
+        axes = [(rows, 1, 0), (size, 0, 1)]
+        emit_tiles(tape, kernel, axes, *row_tile(rows, size, row_ns), **arguments)
 
 
 def shifted(operand: Operand, nbytes: int) -> Operand:
