@@ -93,9 +93,7 @@ def summarise(results: list[dict[str, Any]], threads: int) -> None:
     rows = [row for row in results if row["threads"] == threads]
     if ratios := [row["ratio"] for row in rows if row["ms"][row["best"]] >= _SMALL_MS]:
         mean = statistics.geometric_mean(ratios)
-        print(
-            f"threads={threads}: geometric mean {mean:.2f}, worst {max(ratios):.2f}, of {len(ratios)}"
-        )
+        print(f"threads={threads}: mean {mean:.2f}, worst {max(ratios):.2f}, of {len(ratios)}")
     small = [row["ms"] for row in rows if row["ms"][row["best"]] < _SMALL_MS]
     if gaps := [ms["manylane"] - min(v for k, v in ms.items() if k != "manylane") for ms in small]:
         print(f"threads={threads}: {len(gaps)} small models, at worst {1e3 * max(gaps):+.0f} us")

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cpu.harness import check, noise
+from manylane.backends.cpu.machine.target import current_target
+from tests.cpu.harness import check, noise, program
 from tests.cpu.test_products import sizes, windows
 
 F = np.float32
@@ -93,3 +94,17 @@ def test_rows_quantized_one_by_one(kind, asymmetric):
         return g.Mul(g.Cast(sums, to=np.dtype(F)), g.Mul(scale, F(0.01))), q
 
     check(build, noise(3, 6, 7, 20) + noise(3, 1, 1, 1))
+
+
+@pytest.mark.parametrize(("dtype", "zero", "channels"), [(np.int8, 0, 32), (np.uint8, 119, 144)])
+def test_quantized_winograd(dtype, zero, channels):
+    weights, x = noise(128, channels, 3, 3, dtype=dtype), noise(2, 9, 12, channels, dtype=dtype)
+
+    def build(g, x):
+        y = quantized(g, "Conv", x, weights, 0, zero, pads=(1, 0, 1, 2), channels_last=True)
+        # Winograd's larger weights are paid for by the model's other weights.
+        return y, quantized(g, "MatMul", x, noise(channels, 4096, dtype=np.int8), 1)
+
+    parameters = [layer["parameters"] for layer in program(build, [x], "cpu").details]
+    assert any("winograd" in each for each in parameters) != current_target().byte_dot
+    check(build, x, steps=1)

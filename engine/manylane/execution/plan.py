@@ -11,11 +11,13 @@ import numpy as np
 from manylane.backends.cpu import layout
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.tape import BUFFER_SHIFT, Operand, Tape, split
+from manylane.errors import ModelError
 from manylane.execution.arena import lay_out
 
 if TYPE_CHECKING:
     from manylane.graph import Array
 
+_MOST_ARRAYS = (1 << 63 - layout.OFFSET_BITS) - layout.FIRST_ARRAY_BASE
 _WORTH_SHARING = 12
 """Work items beyond one per step. With fewer, waking a second thread costs more than it saves."""
 
@@ -36,6 +38,8 @@ class Plan:
     )
 
     def __init__(self, tape: Tape, inputs: int, outputs: Sequence[Operand], copy: Kernel) -> None:
+        if inputs + len(outputs) > _MOST_ARRAYS:
+            raise ModelError(f"more than {_MOST_ARRAYS:,} tensors enter and leave its cpu layers")
         for slot, output in enumerate(outputs, inputs):
             _bind_output(tape, output, slot, copy)
         self.outputs = [(output.shape, output.dtype) for output in outputs]

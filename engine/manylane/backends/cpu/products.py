@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The header's rows, each with one 32-bit value per column. Integer products have all four.
-BIAS, SLOPE, SCALE, SUMS = range(4)
+# The header's rows, each with one 32-bit value per column. Each arithmetic has the first few.
+BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
 
 
 class Arithmetic(NamedTuple):
@@ -36,6 +36,7 @@ ARITHMETIC = {
     "small_bytes": Arithmetic("uint8", "int8", 4, 4),  # without VNNI, if no pair can saturate
     "words": Arithmetic("int16", "int16", 2, 4),
     "widened": Arithmetic("int16", "int8", 2, 4),  # words, from weights of half the size
+    "offset": Arithmetic("int16", "int8", 2, 5),  # the same, plus an offset for each column
     "lanewise": Arithmetic("float32", "float32", 1, 4),  # depthwise, of floats or of bytes
 }
 
@@ -100,7 +101,7 @@ NEAR_POINT, FAR_POINT = 0.625, 1.5
 
 
 class Tiling(NamedTuple):
-    """An image cut into Winograd tiles. A `_pitch` lies between two positions of one tile."""
+    """An image cut into Winograd tiles. A `_pitch` is the 32-bit words between two positions."""
 
     height: int
     width: int
@@ -115,6 +116,7 @@ class Tiling(NamedTuple):
     tiles: int
     x_pitch: int
     y_pitch: int
+    zero: int
 
 
 class Strides(NamedTuple):

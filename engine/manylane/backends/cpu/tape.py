@@ -15,6 +15,7 @@ from manylane.backends.cpu.layout import MAX_ITEMS
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Tensor
+from manylane.limits import MAX_PLAN_STEPS
 from manylane.operators.application import check_size
 
 BUFFER_SHIFT = 40
@@ -134,6 +135,8 @@ class Tape:
             return
         if items > MAX_ITEMS:
             raise ModelError(f"it needs {items:,} work items, and the limit is {MAX_ITEMS:,}")
+        if len(self.steps) == MAX_PLAN_STEPS:
+            raise ModelError(f"its plan is past the limit of {MAX_PLAN_STEPS:,} steps")
         assert len(arguments) == len(kernel.parameters), (kernel, list(arguments))
         words, step, moved = self.words, len(self.steps), 0
         start, tables = len(words), list[int]()

@@ -139,7 +139,8 @@ def _tile(
         starts[i] = x + i * row_stride
     for i in range(rows * VECTORS):
         sums[i] = load(y + i * LANES) if add else splat(np.float32(0))
-    _accumulate(sums, rows, starts, stride, depth, typed(panel, np.uint8), None)
+    weights = typed(panel, np.uint8)
+    _accumulate(sums, rows, starts, stride, depth, weights, weights, None)
     for i in range(rows * VECTORS):
         store(y + i * LANES, sums[i])
 

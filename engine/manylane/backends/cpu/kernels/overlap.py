@@ -13,6 +13,26 @@ def _source(axis: Axis, output: int, tap: int) -> int:
     return position if rest == 0 and 0 <= position < axis.size else -1
 
 
+@inline
+def _contributions(
+    found: Ints, pixel: int, depth: Axis, height: Axis, width: Axis, pitch: int
+) -> int:
+    """Lists input pixel * `pitch` + tap for all that lands on an output pixel, and counts them."""
+    line, column = divmod(pixel, width.outputs)
+    plane, row = divmod(line, height.outputs)
+    image, layer = divmod(plane, depth.outputs)
+    count = 0
+    for tap in range(depth.taps * height.taps):
+        z, i = _source(depth, layer, tap // height.taps), _source(height, row, tap % height.taps)
+        start = ((image * depth.size + z) * height.size + i) * width.size
+        for across in range(width.taps):
+            j = _source(width, column, across)
+            if min(z, i, j) >= 0:
+                found[count] = (start + j) * pitch + tap * width.taps + across
+                count += 1
+    return count
+
+
 def overlap(activation: str) -> Entry:
     """x is [pixels, groups, taps, filters], and `header` is the bias, then the slopes."""
     activate = ACTIVATIONS[activation]
@@ -36,30 +56,13 @@ def overlap(activation: str) -> Entry:
     ) -> None:
         taps, channels = depth.taps * height.taps * width.taps, groups * filters
         for pixel in range(item * chunk, min(pixels, (item + 1) * chunk)):
-            rest, column = divmod(pixel, width.outputs)
-            rest, row = divmod(rest, height.outputs)
-            image, plane = divmod(rest, depth.outputs)
-            found = 0
-            for tap in range(depth.taps * height.taps):
-                z, i = (
-                    _source(depth, plane, tap // height.taps),
-                    _source(height, row, tap % height.taps),
-                )
-                if z < 0 or i < 0:
-                    continue
-                for across in range(width.taps):
-                    if (j := _source(width, column, across)) >= 0:
-                        source = ((image * depth.size + z) * height.size + i) * width.size + j
-                        scratch[found] = (
-                            source * groups * taps + tap * width.taps + across
-                        ) * filters
-                        found += 1
+            found = _contributions(scratch, pixel, depth, height, width, groups * taps)
             for group in range(groups):
                 for at in range(0, filters, LANES):
                     channel, left = group * filters + at, filters - at
                     total = load(header + channel, left)
                     for index in range(found):
-                        total += load(x + scratch[index] + group * taps * filters + at, left)
+                        total += load(x + (scratch[index] + group * taps) * filters + at, left)
                     slope = load(header + channels + channel, left)
                     store(
                         y + pixel * channels + channel,

@@ -23,9 +23,9 @@ from manylane.backends.cpu.vectors import (
 from manylane.backends.cpu.vectors.entry import Entry
 
 
-def matrices(rows: int, vectors: int, activation: str) -> Entry:
-    """Float32 rows, read in place. `x_offsets`, if given, says where each group's rows start."""
-    sweep = sweeper("float32", rows, vectors, activation)
+def matrices(rows: int, vectors: int, activation: str, arithmetic: str = "float32") -> Entry:
+    """Rows of whole steps, read in place. `x_offsets`, if given, is where each group's start."""
+    sweep = sweeper(arithmetic, rows, vectors, activation)
 
     @kernel
     def run(

@@ -7,7 +7,7 @@ import numpy as np
 
 from manylane.backends.cpu.kernels.finishing import ACTIVATIONS, copy_few, writer
 from manylane.backends.cpu.kernels.tile import accumulator, by_count, even_parts
-from manylane.backends.cpu.products import ARITHMETIC, BIAS, SCALE, SLOPE, SUMS, Sweep
+from manylane.backends.cpu.products import ARITHMETIC, BIAS, OFFSET, SCALE, SLOPE, SUMS, Sweep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -139,7 +139,9 @@ def _tile(arithmetic: str, rows: int, vectors: int, output: str) -> Any:
             base = x + _look_up(segments, segment, 0)
             for i in range(count):
                 starts[i] = base + _look_up(offsets, row + i, x_stride)
-            weights = accumulate(sums, count, starts, 1, shape.steps, weights, ahead)
+            weights = accumulate(
+                sums, count, starts, 1, shape.steps, weights, panel + 4 * OFFSET * columns, ahead
+            )
             ahead = ahead[0] + shape.steps * ahead[1], ahead[1]
         values = local(splat(np.float32(0)), size)
         for i in range(count):

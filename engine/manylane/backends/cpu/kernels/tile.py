@@ -30,23 +30,31 @@ def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
     """The inner loop for one kind of arithmetic and a tile that is `vectors` wide."""
     value = np.float32 if arithmetic == "float32" else np.int32
     vector_bytes = LANES * ARITHMETIC[arithmetic].step_bytes
-    read = _widened if arithmetic == "widened" else inline(lambda place: load(typed(place, value)))
+    read = _READERS.get(arithmetic) or inline(lambda place, _: load(typed(place, value)))
     add_product = _PRODUCTS[arithmetic]
 
     @inline
     def accumulate(
-        sums: Any, rows: int, starts: Any, stride: int, steps: int, weights: Pointer, ahead: Any
+        sums: Any,
+        rows: int,
+        starts: Any,
+        stride: int,
+        steps: int,
+        weights: Pointer,
+        offsets: Pointer,
+        ahead: Any,
     ) -> Pointer:
         """sums[i, :] += starts[i][k * stride] * weights[k, :] for each step k.
 
         `rows` must be a constant. Gives the weights that follow. `ahead` is None, or a place
-        and a pace at which to prefetch what will be needed next.
+        and a pace at which to prefetch what will be needed next. Only the
+        "offset" arithmetic reads `offsets`.
         """
-        panel = local(read(weights), vectors)
+        panel = local(read(weights, offsets), vectors)
         at, end = 0, weights + steps * vectors * vector_bytes
         for step in range(steps):
             for j in range(vectors):
-                panel[j] = read(weights + j * vector_bytes)
+                panel[j] = read(weights + j * vector_bytes, offsets + 4 * j * LANES)
             for i in range(rows):
                 x = splat(typed(starts[i], value)[at])
                 for j in range(vectors):
@@ -97,11 +105,17 @@ def even_parts(count: int, most: int) -> tuple[int, int, int]:
 
 
 @inline
-def _widened(place: Pointer) -> Vector:
+def _widened(place: Pointer, _: Pointer) -> Vector:
     return convert(load_lanes(typed(place, np.int8), _TWO_A_LANE), np.int16)
 
 
+@inline
+def _offset(place: Pointer, offsets: Pointer) -> Vector:
+    return _widened(place, offsets) + load_lanes(typed(offsets, np.int16), _TWO_A_LANE)
+
+
 _TWO_A_LANE = 2 * LANES
+_READERS = {"widened": _widened, "offset": _offset}
 _add_words = inline(lambda x, weights, total: total + dot_words(x, weights))
 _PRODUCTS = {
     "float32": fma,
@@ -110,4 +124,5 @@ _PRODUCTS = {
     "small_bytes": inline(lambda x, weights, total: total + dot_small_bytes(x, weights)),
     "words": _add_words,
     "widened": _add_words,
+    "offset": _add_words,
 }

@@ -3,13 +3,15 @@
 A square of outputs costs 36 (or 16) multiplications a channel pair, and not 144 (or 36). Inputs
 are spread into that many positions, each position is an ordinary matrix product over channels,
 and the products are gathered into outputs. Tiles are stored as [tile, position, channel].
+
+Bytes take F(2x2, 3x3), whose spread inputs are whole numbers that fit in 16 bits.
 """
 
 from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.kernels.finishing import ACTIVATIONS
+from manylane.backends.cpu.kernels.finishing import ACTIVATIONS, writer
 from manylane.backends.cpu.kernels.sweep import sweeper
 from manylane.backends.cpu.products import FAR_POINT, NEAR_POINT, Sweep, Tiling
 from manylane.backends.cpu.vectors import (
@@ -17,7 +19,7 @@ from manylane.backends.cpu.vectors import (
     Floats,
     Pointer,
     address,
-    clamp,
+    convert,
     fma,
     inline,
     kernel,
@@ -28,6 +30,7 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.vectors.narrowing import nearest_int, saturate
 
 A, B = NEAR_POINT, FAR_POINT
 
@@ -68,12 +71,19 @@ def _corner(tiling: Tiling, tile: int, size: int) -> tuple[int, int, int]:
     return image, row * size, column * size
 
 
-def _spreader(size: int) -> Any:
+def _spreader(size: int, source: str) -> Any:
+    source_type, spread_type = np.dtype(source).type, _spread_type(source)
+    is_integer = source != "float32"
     side, area = size + 2, (size + 2) ** 2
     transform = _spread_six if size == 4 else _spread_four
+    narrow = inline((lambda x: saturate(nearest_int(x), np.int16)) if is_integer else lambda x: x)
 
     @inline
-    def spread_tile(x: Floats, zeros: Floats, tiling: Tiling, tile: int, target: Floats) -> None:
+    def spread_tile(
+        image_bytes: Pointer, padding: Any, tiling: Tiling, tile: int, room: Floats
+    ) -> None:
+        x, target = typed(image_bytes, source_type), typed(room, spread_type)
+        pitch = tiling.x_pitch * (2 if is_integer else 1)
         image, top, left = _corner(tiling, tile, size)
         pixels = local(x, area)
         for i in range(side):
@@ -83,23 +93,26 @@ def _spreader(size: int) -> Any:
                 inside = (
                     (row >= 0) & (row < tiling.height) & (column >= 0) & (column < tiling.width)
                 )
-                pixels[i * side + j] = x + pixel * tiling.channels if inside else zeros
+                pixels[i * side + j] = x + pixel * tiling.channels if inside else padding
         zero = splat(np.float32(0))
         line, result, half = local(zero, side), local(zero, side), local(zero, area)
         for channel in range(0, tiling.channels, LANES):
             for i in range(side):
                 for j in range(side):
-                    line[j] = load(pixels[i * side + j] + channel)
+                    line[j] = convert(load(pixels[i * side + j] + channel), np.float32)
                 transform(line, half + i, side)
             for j in range(side):
                 transform(half + j * side, result, 1)
+                if is_integer and j == 1:  # the one position at which the zero points add up
+                    result[1] -= 4 * tiling.zero
                 for i in range(side):
-                    store(target + (i * side + j) * tiling.x_pitch + channel, result[i])
+                    store(target + (i * side + j) * pitch + channel, narrow(result[i]))
 
     return spread_tile
 
 
-def _gatherer(size: int, activation: str) -> Any:
+def _gatherer(size: int, activation: str, output: str) -> Any:
+    write, output_type = writer(output), np.dtype(output).type
     side, room = size + 2, size * (size + 2)
     transform, activate = _gather_six if size == 4 else _gather_four, ACTIVATIONS[activation]
 
@@ -110,7 +123,7 @@ def _gatherer(size: int, activation: str) -> Any:
         tile: int,
         header: Floats,
         residual: Floats,
-        y: Floats,
+        y: Pointer,
         bounds: tuple[float, float],
     ) -> None:
         """`header` is the bias, then the slopes."""
@@ -133,32 +146,43 @@ def _gatherer(size: int, activation: str) -> Any:
                         value = result[j] + bias
                         if address(residual):
                             value += load(residual + at)
-                        store(y + at, activate(clamp(value, bounds[0], bounds[1]), slope))
+                        result[j] = activate(value, slope)
+                        write(typed(y, output_type) + at, result + j, 1, bounds[0], bounds[1])
 
     return gather_tile
 
 
-@inline
-def _zeros(room: Floats, count: int) -> Floats:
-    for at in range(0, count, LANES):
-        store(room + at, splat(np.float32(0)))
-    return room
+def _spread_type(source: str) -> Any:
+    return np.float32 if source == "float32" else np.int16
 
 
-def spread(size: int) -> Entry:
-    spread_tile, area = _spreader(size), (size + 2) ** 2
+def _padder(source: str) -> Any:
+    dtype = np.dtype(source).type
+
+    @inline
+    def pad(room: Floats, tiling: Tiling) -> Any:
+        """A pixel that stands for all those outside the image."""
+        for at in range(0, tiling.channels, LANES):
+            store(typed(room, dtype) + at, splat(dtype(tiling.zero)))
+        return typed(room, dtype)
+
+    return pad
+
+
+def spread(size: int, source: str) -> Entry:
+    spread_tile, pad, area = _spreader(size, source), _padder(source), (size + 2) ** 2
 
     @kernel
-    def run(item: int, scratch: Floats, x: Floats, y: Floats, tiling: Tiling, chunk: int) -> None:
-        zeros = _zeros(scratch, tiling.channels)
+    def run(item: int, scratch: Floats, x: Pointer, y: Floats, tiling: Tiling, chunk: int) -> None:
+        padding = pad(scratch, tiling)
         for tile in range(item * chunk, min(tiling.tiles, (item + 1) * chunk)):
-            spread_tile(x, zeros, tiling, tile, y + tile * area * tiling.x_pitch)
+            spread_tile(x, padding, tiling, tile, y + tile * area * tiling.x_pitch)
 
     return run
 
 
-def gather(size: int, activation: str) -> Entry:
-    gather_tile, area = _gatherer(size, activation), (size + 2) ** 2
+def gather(size: int, activation: str, output: str) -> Entry:
+    gather_tile, area = _gatherer(size, activation, output), (size + 2) ** 2
 
     @kernel
     def run(
@@ -166,7 +190,7 @@ def gather(size: int, activation: str) -> Entry:
         x: Floats,
         header: Floats,
         residual: Floats,
-        y: Floats,
+        y: Pointer,
         tiling: Tiling,
         chunk: int,
         low: float,
@@ -179,21 +203,22 @@ def gather(size: int, activation: str) -> Entry:
     return run
 
 
-def whole(size: int, rows: int, vectors: int, activation: str) -> Entry:
+def whole(size: int, rows: int, vectors: int, activation: str, source: str, output: str) -> Entry:
     """All three stages on a few tiles, which never leave the core's cache."""
-    spread_tile, gather_tile = _spreader(size), _gatherer(size, activation)
-    sweep, area = sweeper("float32", rows, vectors), (size + 2) ** 2
+    spread_tile, gather_tile = _spreader(size, source), _gatherer(size, activation, output)
+    sweep = sweeper("float32" if source == "float32" else "words", rows, vectors)
+    pad, area = _padder(source), (size + 2) ** 2
 
     @kernel
     def run(
         item: int,
         scratch: Floats,
-        x: Floats,
+        x: Pointer,
         weights: Pointer,
         weights_group: int,
         header: Floats,
         residual: Floats,
-        y: Floats,
+        y: Pointer,
         tiling: Tiling,
         items: int,
         shape: Sweep,
@@ -202,11 +227,10 @@ def whole(size: int, rows: int, vectors: int, activation: str) -> Entry:
     ) -> None:
         first = item * tiling.tiles // items
         count = (item + 1) * tiling.tiles // items - first
-        zeros = _zeros(scratch, tiling.channels)
-        inputs = zeros + tiling.x_pitch
+        padding, inputs = pad(scratch, tiling), scratch + tiling.x_pitch
         products = inputs + count * area * tiling.x_pitch
         for tile in range(count):
-            spread_tile(x, zeros, tiling, first + tile, inputs + tile * area * tiling.x_pitch)
+            spread_tile(x, padding, tiling, first + tile, inputs + tile * area * tiling.x_pitch)
         for position in range(area):
             sweep(
                 typed(inputs + position * tiling.x_pitch, np.uint8),
@@ -223,7 +247,7 @@ def whole(size: int, rows: int, vectors: int, activation: str) -> Entry:
                 None,
             )
         for tile in range(count):
-            source = products + tile * area * tiling.y_pitch
-            gather_tile(source, tiling, first + tile, header, residual, y, (low, high))
+            sums = products + tile * area * tiling.y_pitch
+            gather_tile(sums, tiling, first + tile, header, residual, y, (low, high))
 
     return run

@@ -14,6 +14,7 @@ from manylane.backends.cpu.workload import FLOAT, Fusion, NativeWorkload, Settin
 from manylane.errors import ModelError
 from manylane.graph import Layer, Links, Tensor
 from manylane.graph.dims import broadcast
+from manylane.operators.shapes import permutation
 
 _Order = tuple[int, ...]
 
@@ -133,6 +134,8 @@ def _geometry(
     """The output's shape, the number of items, and the kernel's sizes and strides."""
     if any(len(shape) != len(orders[0]) for shape in shapes[:3]) or len(shapes[3]) > len(orders[0]):
         raise ModelError(f"shapes {[list(shape) for shape in shapes]} do not fit attention")
+    for order in orders:
+        permutation(len(shapes[0]), order)
     (q, q_at), (k, k_at), (v, v_at) = map(_viewed, shapes[:3], orders)
     mask, mask_at = _viewed(shapes[3], tuple(range(len(shapes[3]))))
     scores = broadcast((*broadcast(q[:2], k[:2], v[:2]), q[2], k[3]), mask)

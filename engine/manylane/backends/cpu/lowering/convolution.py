@@ -13,7 +13,7 @@ from manylane.backends.cpu.lowering.linear import Linear
 from manylane.backends.cpu.lowering.panels import Tile, ceil, choose_tile, divide, pack
 from manylane.backends.cpu.lowering.product import PackedMatrix
 from manylane.backends.cpu.lowering.weighted import Weighted, flat_header, header, rescaling
-from manylane.backends.cpu.products import SUMS, Axis
+from manylane.backends.cpu.products import OFFSET, SUMS, Axis
 from manylane.backends.cpu.tape import Operand, Tape, split
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.errors import ModelError
@@ -21,8 +21,8 @@ from manylane.graph import Array, Layer
 from manylane.operators.windows import Window, transposed_window
 
 _POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
-_WIDENED_FROM_BYTES = 64 << 10
-"""Larger integer weights stay in bytes. Widening them costs less than reading twice as much."""
+WIDENED_FROM_BYTES = 16 << 10
+"""Integer weights of this size stay in bytes, and are widened as they are read."""
 _STAGED_BYTES = 40 << 10
 
 
@@ -40,6 +40,10 @@ class Windowed(Weighted):
             shift = 128 if arithmetic.endswith("bytes") and linear.x.dtype == np.int8 else 0
             zero = 1 if linear.input_scale else linear.zero + shift
             rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
+        if arithmetic == "offset":
+            offsets = weights.min((1, 2)) + 128
+            weights = weights - offsets[:, None, None]
+            rows[OFFSET] = np.repeat(offsets, 2, axis=-1).view(np.int32)
         tile = choose_tile(self.target, weights.shape[-1], arithmetic)
         self.panels, packed = pack(weights, tile, arithmetic, rows)
         self.packed = self.keep(packed)
@@ -73,9 +77,9 @@ class Windowed(Weighted):
             axes = _matrix_axes(y.count // self.channels // images)
         depth, height, width = axes
         planes = images * depth.outputs * self.groups
-        pixels, shape = divide(
-            self.panels, height.outputs * width.outputs, planes, self.channels, True
-        )
+        staged = math.prod(min(axis.stride / axis.taps, 1) for axis in (height, width))
+        area = height.outputs * width.outputs
+        pixels, shape = divide(self.panels, area, planes, self.channels, staged)
         height, width = _blocks(height, width, pixels)
         width = width._replace(unfolded=width.dilation > 1 or width.stride > width.taps)
         _check_scratch(depth.taps * channels, height, width, 8 * shape.segments)
@@ -208,16 +212,17 @@ class Transposed(Weighted):
 
 
 def _arithmetic(linear: Linear, settings: Settings, weights: Array) -> str:
+    # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
+    is_even, is_large = weights.shape[2] % 2 == 0, weights.size >= WIDENED_FROM_BYTES
     if linear.scale is None:
-        # An odd run would pair its last value with a neighbour's, which could be NaN.
-        return "bfloat16" if settings.bfloat16 and weights.shape[2] % 2 == 0 else "float32"
+        return "bfloat16" if settings.bfloat16 and is_even else "float32"
     if linear.weights.dtype != np.int8:
-        return "words"
+        return "offset" if is_large and is_even else "words"
     if settings.target.byte_dot:
         return "bytes"
     if settings.target.is_x86 and _pairs_are_small(weights):
         return "small_bytes"
-    return "widened" if linear.weights.size >= _WIDENED_FROM_BYTES else "words"
+    return "widened" if is_large else "words"
 
 
 def _pairs_are_small(weights: Array) -> bool:

@@ -22,6 +22,7 @@ _TILES = {
 _CROWDED_TILES = {
     "words": [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)],
     "widened": [(6, 2, 1.0), (8, 1, 0.75)],
+    "offset": [(6, 2, 1.0), (8, 1, 0.75)],
     "small_bytes": [(5, 2, 1.0), (8, 1, 0.9)],
 }
 
@@ -66,6 +67,10 @@ class Panels(NamedTuple):
     def nbytes(self) -> int:
         return self.count * self.panel_bytes
 
+    def sweep(self, y_stride: int, block_panels: int, *, rows_outer: bool) -> Sweep:
+        blocks = ceil(self.count, block_panels)
+        return Sweep(*self[1:], y_stride, block_panels, blocks, rows_outer)
+
 
 def lay_out(tile: Tile, arithmetic: str, segments: int, run: int, columns: int) -> Panels:
     kind = ARITHMETIC[arithmetic]
@@ -107,13 +112,14 @@ def _spread(values: Array, target: Array) -> None:
 
 @functools.lru_cache(maxsize=256)
 def divide(
-    panels: Panels, rows: int, products: int, y_stride: int, staged: bool = False
+    panels: Panels, rows: int, products: int, y_stride: int, staged: float = 0
 ) -> tuple[int, Sweep]:
     """The most rows for an item, and its panels, for `products` products of `rows` rows each.
 
     An item is long enough to hide its overhead and short enough to pause after, and whichever of
     its rows and its weights is read repeatedly fits in the L2 cache. Staged rows are staged again
-    by each item that reads them, so those items take more columns.
+    by each item that reads them, so those items take more columns: `staged` is the share of a
+    row's depth that has to be staged for it, the rest being its neighbours'.
     """
     tile, count, depth = panels.tile, panels.count, panels.segments * panels.steps
     row_cycles = (depth + 8) * tile.vectors / 2
@@ -121,24 +127,17 @@ def divide(
     cycles = min(max(total / _ITEMS_WANTED, _FEWEST_CYCLES), _CYCLES_PER_ITEM)
     rows_outer = panels.nbytes <= _CACHED_WEIGHT_BYTES and rows >= 4 * tile.rows
     if rows_outer:
-        fewest = count
+        fewest, most_rows = count, max(cycles / (count * row_cycles), 2 * tile.rows)
     else:
-        fewest = min(count, ceil(_COLUMNS_PER_STAGING, tile.columns)) if staged else 1
-    most_rows = (cycles if rows_outer else _CYCLES_PER_ITEM) / (fewest * row_cycles)
-    most_rows = max(min(most_rows, _CACHED_ROW_BYTES / (4 * depth + 16)), 2 * tile.rows)
+        fewest = min(count, max(round(_COLUMNS_PER_STAGING * staged / tile.columns), 1))
+        # With fewer than four tiles to a panel, memory cannot deliver the weights in time.
+        most_rows = max(_CYCLES_PER_ITEM / (fewest * row_cycles), 4 * tile.rows)
+    row_bytes = 4 * depth * (staged or 1) + 16
+    most_rows = min(most_rows, max(_CACHED_ROW_BYTES / row_bytes, 4 * tile.rows))
     block_rows = min(rows, ceil(ceil(rows, ceil(rows, int(most_rows))), tile.rows) * tile.rows)
     most_panels = max(round(cycles / (max(block_rows, 4) * row_cycles)), fewest)
     block_panels = ceil(count, ceil(count, most_panels))
-    return block_rows, Sweep(
-        panels.columns,
-        panels.segments,
-        panels.steps,
-        panels.panel_bytes,
-        y_stride,
-        block_panels,
-        ceil(count, block_panels),
-        rows_outer,
-    )
+    return block_rows, panels.sweep(y_stride, block_panels, rows_outer=rows_outer)
 
 
 def ceil(dividend: int, divisor: int) -> int:

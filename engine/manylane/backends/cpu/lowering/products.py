@@ -8,7 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from manylane.backends.cpu.lowering import winograd
-from manylane.backends.cpu.lowering.convolution import Depthwise, Transposed, Windowed
+from manylane.backends.cpu.lowering.convolution import (
+    WIDENED_FROM_BYTES,
+    Depthwise,
+    Transposed,
+    Windowed,
+)
 from manylane.backends.cpu.lowering.linear import Linear, find_linear
 from manylane.backends.cpu.lowering.matmul import Dense
 from manylane.backends.cpu.lowering.weighted import Weighted
@@ -55,19 +60,24 @@ def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
         return
     budget = sum(_spare_bytes(linear) for _, linear in found)
     for fusion, linear in found:
-        for size in winograd.tile_sizes(linear, settings.target.lanes):
-            if (extra := winograd.extra_bytes(linear, size)) <= budget:
+        for size in winograd.tile_sizes(linear, settings.target):
+            if (extra := winograd.packed_bytes(linear, size) - _plain_bytes(linear)) <= budget:
                 fusion.attributes["winograd"] = size
                 budget -= extra
                 break
 
 
+def _plain_bytes(linear: Linear) -> int:
+    size = linear.weights.size
+    return size * (4 if linear.scale is None else 1 if size >= WIDENED_FROM_BYTES else 2)
+
+
 def _spare_bytes(linear: Linear) -> float:
     """Weights that were widened from float16 may grow to three times their size in the file."""
-    sample = linear.weights.flat[:16]
+    sample = linear.stored.array.flat[:16]
     with np.errstate(over="ignore"):
-        was_half = np.array_equal(sample, sample.astype(np.float16))
-    return linear.weights.nbytes * (0.4 if was_half else 0.85)
+        was_half = linear.scale is None and np.array_equal(sample, sample.astype(np.float16))
+    return linear.stored.array.nbytes * (1.4 if was_half else 1.9) - _plain_bytes(linear)
 
 
 def _is_matrix(linear: Linear) -> bool:

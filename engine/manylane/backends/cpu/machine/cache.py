@@ -21,9 +21,13 @@ from pathlib import Path
 
 import platformdirs
 
+from manylane.errors import ManylaneError
+
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from manylane\.backends\.cpu\.([\w.]+) import", re.MULTILINE)
 _CHECKSUM_BYTES = 32
+_SOURCES = {path: path.read_text("utf-8") for path in _PACKAGE.rglob("*.py")}
+"""As they were when this process imported the code that calls the kernels."""
 
 
 def folder() -> Path:
@@ -33,6 +37,13 @@ def folder() -> Path:
 def entry_name(module: str, request: str) -> str:
     """`request` is the whole question put to the compiler about a kernel in `module`."""
     return f"{module}-{hashlib.sha256(_sources_digest(module) + request.encode()).hexdigest()[:32]}"
+
+
+def check_unchanged(module: str) -> None:
+    """The compiler reads today's files, whose kernels may not fit the code that is running."""
+    for path in map(_path, _imported_by(module)):
+        if not path.exists() or path.read_text("utf-8") != _SOURCES[path]:
+            raise ManylaneError(f"{path} has changed since this process started: restart it")
 
 
 def read(name: str) -> bytes | None:
@@ -48,15 +59,18 @@ def write(name: str, body: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o755, parents=True, exist_ok=True)
         if _is_trusted(folder()):
-            with tempfile.NamedTemporaryFile(dir=folder(), prefix=".", delete=False) as file:
-                file.write(_checksum(name, body) + body)
-            Path(file.name).chmod(0o644)  # an image may be warmed by one user and run by another
-            Path(file.name).replace(folder() / name)
+            with tempfile.TemporaryDirectory(dir=folder(), prefix=".") as private:
+                draft = Path(private, name)
+                draft.write_bytes(_checksum(name, body) + body)
+                draft.chmod(0o644)  # an image may be warmed by one user and run by another
+                draft.replace(folder() / name)
 
 
 def _is_trusted(path: Path) -> bool:
     status = path.stat()
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & stat.S_IWOTH
+    # Many systems give each user a group of their own, and let it write what they create.
+    strangers = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & strangers
 
 
 def _checksum(name: str, body: bytes) -> bytes:
@@ -65,19 +79,23 @@ def _checksum(name: str, body: bytes) -> bytes:
 
 @functools.cache
 def _sources_digest(module: str) -> bytes:
-    sources: dict[str, str] = {}
-    pending = [f"kernels.{module}", "machine.compiler"]
+    sources = sorted((name, _SOURCES[_path(name)]) for name in _imported_by(module))
+    return hashlib.sha256(repr((sources, _versions())).encode()).digest()
+
+
+def _imported_by(module: str) -> set[str]:
+    found, pending = set[str](), [f"kernels.{module}", "machine.compiler"]
     while pending:
-        if (name := pending.pop()) not in sources:
-            sources[name] = _source(name)
-            pending += _IMPORT.findall(sources[name])
-    return hashlib.sha256(repr((sorted(sources.items()), _versions())).encode()).digest()
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += _IMPORT.findall(_SOURCES[_path(name)])
+    return found
 
 
 @functools.cache
-def _source(module: str) -> str:
+def _path(module: str) -> Path:
     path = _PACKAGE.joinpath(*module.split("."))
-    return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
+    return path / "__init__.py" if path / "__init__.py" in _SOURCES else path.with_suffix(".py")
 
 
 @functools.cache

@@ -9,14 +9,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 from manylane.backends.cpu.machine.target import Target
 from manylane.errors import ManylaneError
 
 _IDLE_SECONDS = 5
+_HEADER = re.compile(rb"\[(true|false), \d+\]\n")
 
 
 class Compiler:
@@ -25,6 +28,7 @@ class Compiler:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._process: subprocess.Popen[bytes] | None = None
+        self._status = 0
         self._lock = threading.Lock()
         self._farewell: threading.Timer | None = None
 
@@ -34,27 +38,39 @@ class Compiler:
             if self._farewell:
                 self._farewell.cancel()
             try:
-                succeeded, answer = self._ask(request)
+                # One that was killed, say for want of memory, may do better a second time.
+                reply = self._ask(request) or self._ask(request)
             except BaseException:
                 self._stop()  # an answer may be half read
                 raise
             self._farewell = threading.Timer(_IDLE_SECONDS, self._dismiss)
             self._farewell.daemon = True
             self._farewell.start()
+        if reply is None:
+            raise ManylaneError(f"the kernel compiler ended with status {self._status}")
+        succeeded, answer = reply
         if not succeeded:
             raise ManylaneError(f"kernel {request} did not compile:\n{answer.decode()}")
         return answer
 
-    def _ask(self, request: str) -> tuple[bool, bytes]:
-        if self._process is None or self._process.poll() is not None:
-            self._process = self._start()
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(request.encode() + b"\n")
-        self._process.stdin.flush()
-        if not (header := self._process.stdout.readline()):
-            raise ManylaneError(f"the kernel compiler ended with status {self._process.wait()}")
-        succeeded, size = json.loads(header)
-        return succeeded, self._process.stdout.read(size)
+    def _ask(self, request: str) -> tuple[bool, bytes] | None:
+        """None if the child has ended without a whole answer."""
+        try:
+            self._process = process = self._process or self._start()
+        except OSError as error:
+            raise ManylaneError(f"the kernel compiler cannot be started: {error}") from None
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(request.encode() + b"\n")
+            process.stdin.flush()
+        # A start-up script of the user's may have printed something first.
+        if header := next(filter(None, map(_HEADER.search, process.stdout)), None):
+            succeeded, size = json.loads(header[0])
+            if len(answer := process.stdout.read(size)) == size:
+                return succeeded, answer
+        self._status = process.wait()
+        self._stop()
+        return None
 
     def _start(self) -> subprocess.Popen[bytes]:
         inherited = {key: value for key, value in os.environ.items() if key[:6] != "NUMBA_"}
@@ -79,7 +95,7 @@ class Compiler:
             self._stop()
 
     def _stop(self) -> None:
-        if self._process:
-            with self._process:
-                self._process.kill()
-            self._process = None
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:  # closing flushes a request that was not read
+                process.kill()

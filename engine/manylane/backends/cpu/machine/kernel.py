@@ -12,6 +12,8 @@ from typing import Any
 from manylane.backends.cpu.machine import cache
 from manylane.backends.cpu.machine.child import Compiler
 from manylane.backends.cpu.machine.target import Target
+from manylane.errors import ModelError
+from manylane.limits import MAX_KERNELS
 
 
 class Kernel:
@@ -28,10 +30,12 @@ class Kernel:
         if self.address:
             return
         request = json.dumps([self.name, self.options], sort_keys=True)
-        name = cache.entry_name(self.name.partition(".")[0], f"{request}{self.target}")
+        module = self.name.partition(".")[0]
+        name = cache.entry_name(module, f"{request}{self.target}")
         entry = cache.read(name)
         if entry is None:
             entry = _compilers.setdefault(self.target, Compiler(self.target)).compile(request)
+            cache.check_unchanged(module)
             cache.write(name, entry)
         with _linking:
             if not self.address:
@@ -63,6 +67,10 @@ class Kernel:
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 _compilers: dict[Target, Compiler] = {}
 _linking = threading.Lock()
+# A fork waits for any linking to end, or the child would inherit LLVM's state half changed.
+os.register_at_fork(
+    before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
+)
 os.register_at_fork(after_in_child=_compilers.clear)
 
 
@@ -73,5 +81,11 @@ def find_kernel(target: Target, name: str, **options: Any) -> Kernel:
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> None:
-    for kernel in kernels:
+    """Loads the kernels of one model. Each may take seconds to compile, hence the limit."""
+    distinct = dict.fromkeys(kernels)
+    if len(distinct) > MAX_KERNELS:
+        raise ModelError(
+            f"the model needs {len(distinct):,} different kernels, and the limit is {MAX_KERNELS}"
+        )
+    for kernel in distinct:
         kernel.load()

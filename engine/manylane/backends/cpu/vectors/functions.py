@@ -28,8 +28,8 @@ ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer and leaves a biase
 
 # 2**x on [-1/2, 1/2]
 EXP2 = (0.00132647661, 0.00967151114, 0.055507336, 0.240222421, 0.693146978, 1.0)
-# log2(erfc(x / sqrt(2))) / x on [0, 6]; it keeps falling up to 14, where the tail underflows
-TAIL = (2.38651936e-05, -0.000689364286, 0.0078235554, -0.0530277131, -0.459041499, -1.15112185)
+# log2(erfc(x / sqrt(2))) / x on [0, 5.3]; it keeps falling up to 14, where the tail underflows
+TAIL = (-9.11085027e-07, 4.33298837e-05, -0.000800061086, 0.00808188734, -0.0532964709, -0.458926172, -1.15113671)
 # erf(x) / x in x**2, for x up to 1/2
 ERF = (-0.0244011975, 0.112460763, -0.376107762, 1.12837902)
 # tanh(x) / x in x**2, for x up to 0.6
