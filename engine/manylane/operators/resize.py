@@ -11,6 +11,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor
 from manylane.graph.dims import unknown
+from manylane.limits import MAX_RESIZE_TAPS
 from manylane.operators.arguments import normalize_axis, widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import along
@@ -57,6 +58,7 @@ def samplings(
     for stretch, (start, end) in zip(stretches, bounds, strict=True):
         if stretch.above == stretch.below and (start, end) == (0, 1):
             continue
+        _check_taps(stretch, **attributes)
         source = _source_coordinates(stretch, transformation, start, end)
         indices, weights = _taps(source, stretch, **attributes)
         indices = np.clip(indices, 0, stretch.size - 1).astype(np.int64)
@@ -207,6 +209,20 @@ def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) 
     return centres - 0.5
 
 
+def _reach(stretch: _Stretch, mode: str, antialias: int) -> tuple[float, int]:
+    """How much antialiasing flattens the filter, and the taps that it then has on each side."""
+    squeeze = min(stretch.above / stretch.below, 1) if antialias and stretch.length else 1
+    return squeeze, math.ceil((1 if mode == "linear" else 2) / squeeze)
+
+
+def _check_taps(stretch: _Stretch, *, mode: str, antialias: int, **_: Any) -> None:
+    taps = stretch.length * (1 if mode == "nearest" else 2 * _reach(stretch, mode, antialias)[1])
+    if taps > MAX_RESIZE_TAPS:
+        raise ModelError(
+            f"axis {stretch.axis} needs {taps:,} taps, and the limit is {MAX_RESIZE_TAPS:,}"
+        )
+
+
 def _taps(
     source: Array,
     stretch: _Stretch,
@@ -225,8 +241,7 @@ def _taps(
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(nearest_mode, 0)
         to_whole = np.ceil if nearest_mode in ("ceil", "round_prefer_floor") else np.floor
         return to_whole(source + shift), np.ones(source.shape)
-    squeeze = min(stretch.above / stretch.below, 1) if antialias and source.size else 1
-    reach = math.ceil((1 if mode == "linear" else 2) / squeeze)
+    squeeze, reach = _reach(stretch, mode, antialias)
     indices = np.floor(source) + np.arange(1 - reach, reach + 1)
     distance = np.abs(indices - source) * squeeze
     linear = mode == "linear"

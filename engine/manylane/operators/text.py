@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import re
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ, unknown
+from manylane.limits import MAX_CHARACTERS, MAX_STRINGS
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.operands import expect_positive, expect_rank
 
@@ -24,14 +26,32 @@ def _strings(*inputs: Tensor, **_: Any) -> DTypeLike:
     return np.object_
 
 
-def _padded(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str = "") -> Array:
-    width = max(map(len, rows), default=0)
+def _check_text(strings: int, characters: int = 0) -> None:
+    """A tensor's size counts only references to strings, which says nothing of new ones."""
+    if strings > MAX_STRINGS:
+        raise ModelError(f"it gives more than the limit of {MAX_STRINGS:,} strings")
+    if characters > MAX_CHARACTERS:
+        raise ModelError(f"it works on more than the limit of {MAX_CHARACTERS:,} characters")
+
+
+def _check_inputs(*inputs: Array) -> None:
+    """Counts each string as often as broadcasting repeats it."""
+    _check_text(count := math.prod(np.broadcast_shapes(*(x.shape for x in inputs))))
+    _check_text(count, sum(sum(map(len, x.flat)) * (count // (x.size or 1)) for x in inputs))
+
+
+def _padded(source: Iterable[Sequence[str]], shape: tuple[int, ...], filler: str = "") -> Array:
+    rows, width = [], 0
+    for row in source:
+        rows.append(row)
+        _check_text(len(rows) * (width := max(width, len(row))))
     table = np.array([[*row, *[filler] * (width - len(row))] for row in rows], object)
     return table.reshape(*shape, width)
 
 
 @operator("StringConcat", shape=lambda a, b: broadcast(a.dims, b.dims), dtype=_strings)
 def string_concat(a: Array, b: Array) -> Array:
+    _check_inputs(a, b)
     return np.asarray(a + b, object)
 
 
@@ -41,6 +61,7 @@ def string_concat(a: Array, b: Array) -> Array:
     dtype=lambda x, **_: [_strings(x), np.int64],
 )
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    _check_inputs(x)
     pieces = [text.split(delimiter or None, maxsplit) for text in x.flat]
     return _padded(pieces, x.shape), np.array([*map(len, pieces)], np.int64).reshape(x.shape)
 
@@ -61,6 +82,7 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
 ) -> Array:
     """Case follows Unicode's default rules in every locale."""
+    _check_inputs(x)
     key: Any = str if is_case_sensitive else str.lower
     change: Any = {"LOWER": str.lower, "UPPER": str.upper}.get(case_change_action, str)
     unwanted = set(map(key, stopwords))
@@ -68,12 +90,18 @@ def string_normalizer(
     return _padded([kept or [""] if stopwords else kept], x.shape[:-1])
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """Patterns are written for RE2, whose classes such as \\w hold ASCII characters only."""
+@functools.lru_cache(maxsize=16)
+def _compiled(pattern: str) -> Any:
+    """Patterns are written for RE2. Unlike Python's engine, it matches in linear time."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
     try:
-        return re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise ModelError(f"pattern {pattern!r} cannot be read: {error}") from None
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise ModelError(f"pattern {pattern!r} cannot be read: {reason}") from None
 
 
 def regex_type(x: Tensor, *, pattern: str) -> DTypeLike:
@@ -84,6 +112,7 @@ def regex_type(x: Tensor, *, pattern: str) -> DTypeLike:
 
 @operator("RegexFullMatch", shape=same_shape, dtype=regex_type)
 def regex_full_match(x: Array, *, pattern: str) -> Array:
+    _check_inputs(x)
     matches = map(_compiled(pattern).fullmatch, x.flat)
     return np.array([match is not None for match in matches], bool).reshape(x.shape)
 
@@ -119,7 +148,8 @@ def tokenizer(
         found = [token for token in found if len(token) >= max(mincharnum, 1)]
         return ["\x02", *found, "\x03"] if mark else found
 
-    return _padded([tokens(text) for text in x.flat], x.shape, pad_value)
+    _check_inputs(x)
+    return _padded(map(tokens, x.flat), x.shape, pad_value)
 
 
 def tf_idf_shape(

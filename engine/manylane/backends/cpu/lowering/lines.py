@@ -10,6 +10,7 @@ import numpy as np
 from manylane.backends.cpu.geometry import APPLY, SUMMARIZE, WHOLE, Lines
 from manylane.backends.cpu.tape import Operand, Tape, known, split
 from manylane.backends.cpu.workload import FLOAT, NativeWorkload, Settings
+from manylane.errors import ModelError
 from manylane.graph import Layer, Tensor
 
 _ROW_PIECE, _COLUMN_PIECE = 1 << 16, 1 << 12
@@ -37,6 +38,8 @@ class AlongAxis(NativeWorkload):
         if scale and bias is None and self.op == "LayerNormalization":
             bias = known(np.zeros(scale.shape, FLOAT))
         length, inner = self.extents(x.shape, self.attributes["axis"] % len(x.shape))
+        if any(each and each.count != length for each in (scale, bias)):
+            raise ModelError(f"its scale and bias must have {length} values each")
         lanes = self.target.lanes
         pieces = -(-length // (_ROW_PIECE if inner == 1 else _COLUMN_PIECE))
         piece = -(-length // pieces)

@@ -93,7 +93,7 @@ class Recurrent(NativeWorkload):
         moves, steps = 1 + shape.steps * MOVES_PER_STEP[self.cell], shape.steps
         if items:
             tape.on_fault(lambda value: f"sequence_lens must be from 0 to {steps}, not {value}")
-        for first in range(0, moves, span):
+        for first in range(0, moves if items else 0, span):
             tape.emit(self.kernel, items, first=first, end=min(first + span, moves), **arguments)
         products = outputs[0].count * GATES[self.cell] * (x.shape[2] + self.hidden)
         weights = self.recurrence.nbytes + self.projection.weights.nbytes
