@@ -19,7 +19,8 @@ def lay_out(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
         for low, high in sorted([spans[other] for other in neighbours[buffer] if other in spans]):
             if start + size <= low:
                 break
-            start = max(start, high)
+            if high > start:
+                start = high
         spans[buffer] = start, start + size
     top = max((high for _, high in spans.values()), default=0)
     offsets = {buffer: low for buffer, (low, _) in spans.items()}

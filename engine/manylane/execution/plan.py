@@ -44,7 +44,7 @@ class Plan:
             _bind_output(tape, output, slot, copy)
         self.outputs = [(output.shape, output.dtype) for output in outputs]
         self.steps, self.faults, self.costs = len(tape.steps), tape.faults, tape.costs
-        self.parallel = sum(step.items - 1 for step in tape.steps) >= _WORTH_SHARING
+        self.parallel = sum(step[layout.STEP_ITEMS] - 1 for step in tape.steps) >= _WORTH_SHARING
         self.words, self.arena_bytes = _assemble(tape)
         self.address = self.words.ctypes.data
         header = layout.BASES - layout.POSITION + layout.FIRST_ARRAY_BASE

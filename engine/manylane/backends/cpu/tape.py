@@ -15,7 +15,7 @@ from manylane.backends.cpu.layout import MAX_ITEMS
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Tensor
-from manylane.limits import MAX_PLAN_STEPS
+from manylane.limits import MAX_PLAN_STEPS, MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
 
 BUFFER_SHIFT = 40
@@ -41,7 +41,6 @@ class Buffer:
     array: int | None = None
 
 
-@dataclass(eq=False, slots=True)
 class Operand(Tensor):
     """A C-contiguous tensor of a known shape, and where it will be.
 
@@ -49,27 +48,27 @@ class Operand(Tensor):
     weight, which kernels read where it is.
     """
 
-    shape: tuple[int, ...] = ()
-    buffer: Buffer | None = None
-    offset: int = 0
-    address: int = 0
+    __slots__ = ("address", "buffer", "count", "nbytes", "offset")
+    shape: tuple[int, ...]
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def __init__(
+        self, name: str, dtype: DType, shape: tuple[int, ...], value: Array | None = None
+    ) -> None:
+        self.name, self.dtype, self.shape, self.value = name, dtype, shape, value
+        self.symbolic, self.quantization, self.kind = None, None, "tensor"
+        self.count = math.prod(shape)
+        self.nbytes = self.count * dtype.itemsize
+        self.buffer: Buffer | None = None
+        self.offset = self.address = 0
 
     def view(self, shape: Sequence[int], start: int = 0) -> Operand:
         """The same memory from element `start` on, at no cost. It must lie within this operand."""
-        size, skipped = math.prod(shape), start * self.dtype.itemsize
-        if not 0 <= start <= self.count - size:
+        view, skipped = Operand(self.name, self.dtype, tuple(shape)), start * self.dtype.itemsize
+        if not 0 <= start <= self.count - view.count:
             raise ModelError(f"shape {list(shape)} at {start} is not within {list(self.shape)}")
-        view = Operand(self.name, self.dtype, tuple(shape), buffer=self.buffer)
         if self.value is not None:
-            view.value = self.value.reshape(-1)[start : start + size].reshape(shape)
+            view.value = self.value.reshape(-1)[start : start + view.count].reshape(shape)
+        view.buffer = self.buffer
         view.offset, view.address = self.offset + skipped, self.address and self.address + skipped
         return view
 
@@ -98,33 +97,32 @@ def split(units: int, unit_ns: float, multiple: int = 1) -> Split:
     return Split(-(-units // size), size)
 
 
-class Step(NamedTuple):
-    kernel: int
-    parameters: int
-    items: int
-    layer: int
-
-
 class Tape:
     """Lifetimes come from use: a buffer lives from the first step that names it to the last."""
 
     def __init__(self) -> None:
         self.layer = 0
-        self.steps: list[Step] = []
+        self.steps: list[tuple[int, int, int, int]] = []  # rows, as `layout` describes them
         self.words: list[int] = []
         self.pointers: list[int] = []  # the positions in `words` that refer to buffers
         self.buffers = [Buffer(0, 0)]  # buffer zero is `words` itself
         self.faults: dict[int, Callable[[int], str]] = {}
         self.costs: dict[int, list[int]] = {}
+        self.shapes: dict[Any, Sequence[tuple[int, ...]]] = {}  # shape rules' answers so far
         self._constants: dict[int, Buffer] = {}
 
     def allocate(self, shape: Sequence[int], dtype: DType, name: str = "") -> Operand:
         """An uninitialised tensor: a layer's output, or a temporary between its steps."""
-        shape = tuple(shape)
-        check_size(shape, dtype.itemsize)
-        buffer = Buffer(len(self.buffers), math.prod(shape) * dtype.itemsize)
-        self.buffers.append(buffer)
-        return Operand(name, dtype, shape, buffer=buffer)
+        operand = Operand(name, dtype, tuple(shape))
+        if (
+            not 0 < operand.nbytes <= MAX_TENSOR_BYTES
+            or len(shape) > MAX_RANK
+            or min((1, *shape)) < 0
+        ):
+            check_size(operand.shape, dtype.itemsize)
+        operand.buffer = Buffer(len(self.buffers), operand.nbytes)
+        self.buffers.append(operand.buffer)
+        return operand
 
     def emit(self, kernel: Kernel, items: int, /, **arguments: Any) -> None:
         """Adds a step, unless it has no items.
@@ -137,31 +135,27 @@ class Tape:
             raise ModelError(f"it needs {items:,} work items, and the limit is {MAX_ITEMS:,}")
         if len(self.steps) == MAX_PLAN_STEPS:
             raise ModelError(f"its plan is past the limit of {MAX_PLAN_STEPS:,} steps")
-        assert len(arguments) == len(kernel.parameters), (kernel, list(arguments))
-        words, step, moved = self.words, len(self.steps), 0
-        start, tables = len(words), list[int]()
-        for name, kind in kernel.parameters:
-            value = arguments[name]
-            if kind == "int":
-                words.append(value)
-            elif kind == "float":
-                words.append(_float_bits(value))
-            elif value is None:
-                words.append(0)
-            elif isinstance(value, Operand):
+        step, start, moved = len(self.steps), len(self.words), 0
+        words = [arguments[name] for name in kernel.parameters]
+        for slot in kernel.floats:
+            words[slot] = _float_bits(words[slot])
+        for slot in kernel.pointers:
+            value = words[slot]
+            if value is None:
+                words[slot] = 0
+            elif type(value) is Operand:
                 moved += value.nbytes
-                words.append(value.address or self._refer(value, step, len(words)))
-            else:
-                table = start + len(arguments) + len(tables)
-                self.pointers.append(len(words))
-                words.append(8 * table)
-                if isinstance(value, list):
+                words[slot] = value.address or self._refer(value, step, start + slot)
+            else:  # a table, which follows the parameters
+                self.pointers.append(start + slot)
+                words[slot] = 8 * (start + len(words))
+                if type(value) is list:
                     moved += sum([each.nbytes for each in value])
-                    listed = enumerate(value, table)
+                    listed = enumerate(value, start + len(words))
                     value = [each.address or self._refer(each, step, at) for at, each in listed]
-                tables += value
-        words += tables
-        self.steps.append(Step(kernel.address, start, items, self.layer))
+                words += value
+        self.words += words
+        self.steps.append((kernel.address, start, items, self.layer))
         self.costs.setdefault(self.layer, [0, 0])[1] += moved
 
     def on_fault(self, explain: Callable[[int], str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
@@ -70,10 +71,26 @@ class NativeWorkload(ABC):
         return output_shapes(OPERATORS[self.op], inputs, self.attributes)
 
     def output(self, tape: Tape, *inputs: Operand | None) -> Operand:
-        return tape.allocate(self.shapes(*inputs)[0], self.dtypes[0])
+        """The first output. A network repeats its blocks, so most rules have been asked already."""
+        if OPERATORS[self.op].shaped_by:
+            return tape.allocate(self.shapes(*inputs)[0], self.dtypes[0])
+        question = self._rule, *[each and each.shape for each in inputs]
+        if question not in tape.shapes:
+            tape.shapes[question] = self.shapes(*inputs)
+        return tape.allocate(tape.shapes[question][0], self.dtypes[0])
+
+    @cached_property
+    def _rule(self) -> object:
+        """Equal for workloads whose rules give equal answers."""
+        rule = self.op, *self.attributes.items()
+        return repr(rule) if all(map(_is_plain, self.attributes.values())) else id(self)
 
     def __call__(self, *_: Any) -> NoReturn:
         raise TypeError("a native workload runs from a tape")
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str | tuple)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ class Kernel:
     def __init__(self, target: Target, name: str, options: dict[str, Any]) -> None:
         self.target, self.name, self.options = target, name, options
         self.address = 0
-        self.parameters: list[tuple[str, str]] = []
+        self.parameters: list[str] = []
+        self.floats: list[int] = []  # positions in `parameters`
+        self.pointers: list[int] = []
         self._engine: Any = None  # owns the machine code
 
     def load(self) -> None:
@@ -56,7 +58,10 @@ class Kernel:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.parameters = [(name, kind) for name, kind in json.loads(header)]
+        kinds = dict(json.loads(header))
+        self.parameters = list(kinds)
+        self.floats = [slot for slot, kind in enumerate(kinds.values()) if kind == "float"]
+        self.pointers = [slot for slot, kind in enumerate(kinds.values()) if kind == "pointer"]
         self.address = self._engine.get_function_address("manylane_kernel")
 
     def __repr__(self) -> str:
