@@ -22,6 +22,14 @@ NAMES = [f"m{seed}" for seed in range(4)]
 X = models.rows()
 
 
+def keep_to_loopback():
+    """Each replica opens a gRPC port on all interfaces, and Ray has no setting for that."""
+    from ray.serve._private import replica
+
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: bind(server, "127.0.0.1:0")
+
+
 def descendants():
     import psutil  # Ray brings it along.
 
@@ -91,6 +99,7 @@ def main(folder, scratch):
         num_cpus=2,
         include_dashboard=False,
         object_store_memory=80 << 20,
+        runtime_env={"worker_process_setup_hook": keep_to_loopback},
         _temp_dir=scratch,
     )
     try:

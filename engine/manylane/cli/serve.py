@@ -81,5 +81,6 @@ def _json_logger(file: TextIO) -> Any:
     import structlog
     from structlog.processors import JSONRenderer, TimeStamper, add_log_level
 
-    processors = [add_log_level, TimeStamper("iso"), JSONRenderer()]
-    return structlog.wrap_logger(structlog.WriteLogger(file), processors)
+    return structlog.wrap_logger(
+        structlog.WriteLogger(file), [add_log_level, TimeStamper("iso"), JSONRenderer()]
+    )

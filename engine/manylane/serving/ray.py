@@ -60,7 +60,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
             limits = settings.max_pending, settings.max_body_bytes
             return assemble(runtime, self._repository, settings.keys, *limits, closes_runtime=True)
 
-        @serve.multiplexed(max_num_models_per_replica=settings.models_per_replica)
+        @serve.multiplexed(max_num_models_per_replica=settings.models_per_replica)  # type: ignore[untyped-decorator]
         async def _hold(self, name: str) -> _Hold:
             return _Hold(self._repository, name)
 
