@@ -51,7 +51,7 @@ def _outcome(body, json_length):
         if entry.get("data") is not None:
             said = np.array(entry["data"], object).reshape(array.shape)
             if array.dtype.kind in "biuO":
-                assert array.tolist() == said.tolist()
+                assert list(array.flat) == list(said.flat)
             else:
                 rounded = said.astype(float).astype(array.dtype)
                 assert np.array_equal(array.astype(float), rounded.astype(float), equal_nan=True)

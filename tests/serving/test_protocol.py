@@ -88,11 +88,11 @@ def test_a_bad_tensor_is_refused_with_the_cause(entry, cause):
 
 
 def test_sequences_and_maps_become_json_strings():
-    values = {"maps": [{0: 0.25, 1: 0.75}], "arrays": [np.arange(2), np.arange(1)]}
+    values = {"maps": [{0: 0.25, 1: 0.75}], "arrays": [np.arange(2), np.empty((5, 0))]}
     body, _ = protocol.encode_response({}, values, dict.fromkeys(values, False))
     maps, arrays = json.loads(body)["outputs"]
     assert (maps["datatype"], maps["data"]) == ("BYTES", ['{"0":0.25,"1":0.75}'])
-    assert (arrays["shape"], arrays["data"]) == ([2], ["[0,1]", "[0]"])
+    assert (arrays["shape"], arrays["data"]) == ([2], ["[0,1]", "[]"])
 
 
 @pytest.mark.filterwarnings("error")

@@ -63,7 +63,7 @@ def as_tensor(value: Value) -> tuple[str, Array]:
     """The protocol has only tensors, so each element of a sequence, or a map, is a JSON string."""
     if not isinstance(value, np.ndarray):
         items = [] if value is None else value if isinstance(value, list) else [value]
-        texts = [to_json(item, fallback=lambda array: array.tolist()).decode() for item in items]
+        texts = [to_json(item, fallback=_nested).decode() for item in items]
         value = np.array(texts, object)
     if value.dtype not in _DATATYPES:
         raise InputError(f"the protocol has no datatype for {value.dtype}")
@@ -74,6 +74,11 @@ def to_bytes(array: Array) -> bytes:
     if not array.dtype.hasobject:
         return array.tobytes()
     return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+
+
+def _nested(array: Array) -> Any:
+    """A shape such as [2**30, 0] costs a client nothing, and would make a billion empty lists."""
+    return array.tolist() if array.size else []
 
 
 def _flatten(data: list[Any], shape: Sequence[int]) -> list[Any]:
