@@ -65,14 +65,26 @@ class Assembler:
 
     def whole(self, graph: Graph) -> Segment | Block:
         """One segment if that can be the whole graph, which spares a run the generator."""
-        parts = partition(graph, layer_by_layer=self._observer is not None)
-        edges = (*graph.inputs, *graph.outputs)
-        plain = all(tensor.kind == "tensor" and tensor.dtype.kind in "biuf" for tensor in edges)
-        if plain and not self._observer and len(parts) == 1 and isinstance(parts[0], Stretch):
-            return self._segment(parts[0], graph.inputs, graph.outputs)
-        return self._block(graph, parts)
+        wrappers = {layer.output: layer for layer in graph.layers if _only_wraps(layer)}
+        outputs = [
+            wrappers[each].operand(0) if each in wrappers else each for each in graph.outputs
+        ]
+        rest = partition([layer for layer in graph.layers if not _only_wraps(layer)])
+        plain = all(
+            t.kind == "tensor" and t.dtype.kind in "biuf" for t in (*graph.inputs, *outputs)
+        )
+        if plain and not self._observer and len(rest) == 1 and isinstance(rest[0], Stretch):
+            segment = self._segment(rest[0], graph.inputs, outputs)
+            for slot, tensor in enumerate(graph.outputs):
+                if layer := wrappers.get(tensor):
+                    segment.wrappers[slot] = partial(
+                        OPERATORS[layer.op].compute, **layer.attributes
+                    )
+            return segment
+        return self._block(graph)
 
-    def _block(self, graph: Graph, parts: list[Stretch | Layer]) -> Block:
+    def _block(self, graph: Graph) -> Block:
+        parts = partition(graph.layers, layer_by_layer=self._observer is not None)
         last_use: dict[Tensor, int] = {}
         for index, part in enumerate(parts):
             for layer in part.layers if isinstance(part, Stretch) else [part]:
@@ -102,10 +114,7 @@ class Assembler:
         if not graphs:
             return partial(block.host, info, self._workload(layer), len(layer.outputs))
         attributes = {key: value for key, value in layer.attributes.items() if key not in graphs}
-        blocks = {
-            name: self._block(graph, partition(graph, layer_by_layer=self._observer is not None))
-            for name, graph in graphs.items()
-        }
+        blocks = {name: self._block(graph) for name, graph in graphs.items()}
         return partial(
             block.control, info, partial(OPERATORS[layer.op].compute, **attributes), blocks
         )
@@ -179,6 +188,11 @@ class Assembler:
         if operand.nbytes >= _SMALLEST_WEIGHT:
             operand.address = operand.array.ctypes.data
         return operand
+
+
+def _only_wraps(layer: Layer) -> bool:
+    """ZipMap ends nearly every exported classifier, and only turns an output into dicts."""
+    return (layer.op, layer.backend) == ("ai.onnx.ml.ZipMap", "reference")
 
 
 class _Absorbed(Tensor):

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from manylane.backends.cpu.backend import SHAPE_READERS
-from manylane.graph import Graph, Layer, Tensor, subgraphs
+from manylane.graph import Layer, Tensor, subgraphs
 from manylane.operators import OPERATORS
 
 _SMALL = 64
@@ -59,9 +59,9 @@ class Stretch:
         return True
 
 
-def partition(graph: Graph, *, layer_by_layer: bool = False) -> list[Stretch | Layer]:
+def partition(layers: Sequence[Layer], *, layer_by_layer: bool = False) -> list[Stretch | Layer]:
     parts: list[Stretch | Layer] = []
-    for layer in graph.layers:
+    for layer in layers:
         branches = _inline_branches(layer) if layer.backend == "cpu" else None
         if branches is None or (branches and layer_by_layer):
             parts.append(layer)
@@ -94,7 +94,7 @@ def _inline_branches(layer: Layer) -> dict[str, Stretch] | None:
     """A stretch for each subgraph, or None if one of them needs more than that."""
     branches = {}
     for name, graph in subgraphs(layer).items():
-        match partition(graph) or [Stretch()]:
+        match partition(graph.layers) or [Stretch()]:
             case [Stretch() as stretch]:
                 branches[name] = stretch
             case _:

@@ -12,6 +12,7 @@ from manylane.execution.block import Observer
 from manylane.execution.crew import load_routines
 from manylane.execution.details import describe
 from manylane.execution.run import Run
+from manylane.execution.segment import Segment
 from manylane.graph import Array, Graph, LayerInfo, Value
 
 
@@ -51,6 +52,11 @@ class Program:
             )
             for layer, info in infos.items()
         ]
+
+    @property
+    def is_native(self) -> bool:
+        """Whether kernels do all the work. Only they can pause at any moment."""
+        return isinstance(self.body, Segment) or all(each.backend == "cpu" for each in self.layers)
 
     def start(
         self, inputs: Sequence[Value], out: Mapping[int, Array] | None = None, timed: bool = False

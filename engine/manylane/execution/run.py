@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from manylane.execution.crew import Lane, routines
 from manylane.execution.plan import Plan
 from manylane.execution.segment import Segment
 from manylane.graph import Array, LayerInfo, TensorInfo, Value
+from manylane.operators.application import MISFITS
 
 _SET_UP_AT = 8 * POSITION
 
@@ -85,7 +86,12 @@ class Run:
         if self._plan is None:
             self.prepare()
         if self._steps is None:
-            return self._walk(lane, arena, until_ns)
+            body: Any = self._program.body
+            if not self._walk(lane, arena, until_ns):
+                return False
+            if body.wrappers:
+                self._wrap(body.wrappers)
+            return True
         while self._plan is None or self._walk(lane, arena, until_ns):
             self._plan = None
             if self._step():
@@ -156,6 +162,13 @@ class Run:
             reason = plan.faults[step](value) if step in plan.faults else "its kernel failed"
             raise InputError(f"{label(self._program.layers[plan.layer_of(step)])}: {reason}")
         return position == FINISHED_RUN
+
+    def _wrap(self, wrappers: Mapping[int, Callable[[Array], Value]]) -> None:
+        for slot, wrap in wrappers.items():
+            try:
+                self.outputs[slot] = wrap(self.outputs[slot])
+            except MISFITS as error:
+                raise InputError(f"output {self._program.outputs[slot].name!r}: {error}") from error
 
     def _hand_over(self, slot: int, value: Value) -> Value:
         """A block's output may be a view of an input or a weight, or appear twice."""

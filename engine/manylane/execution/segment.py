@@ -10,7 +10,7 @@ from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.tape import Operand, Tape
 from manylane.errors import InputError, ModelError
 from manylane.execution.plan import Plan
-from manylane.graph import Array, TensorInfo, Unknown
+from manylane.graph import Array, TensorInfo, Unknown, Value
 from manylane.operators.application import MISFITS
 
 _MOST_PLANS = 256
@@ -59,6 +59,8 @@ class Segment:
         self.inputs = inputs
         self._recipe, self._keyed, self._copy = recipe, keyed, copy
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.wrappers: dict[int, Callable[[Array], Value]] = {}
+        """For a segment that is a whole program: what turns some outputs into Python values."""
         self._lock = threading.Lock()
 
     def key(self, arrays: Sequence[Array]) -> tuple[Any, ...]:

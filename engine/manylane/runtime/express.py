@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from manylane.runtime.memory import Memory
     from manylane.runtime.version import TenantState, Version
 
-BLOCKING_NS = 150_000
+BLOCKING_NS = 400_000
 """The longest run for a blocking caller."""
 ON_LOOP_NS = 40_000
 """The longest run for an event loop, which would spend as long on handing it to a worker."""
 MOST_ON_LOOP = 48
 """How many runs an event loop may do in one of its rounds."""
-OVERSTAY_NS = 400_000
+OVERSTAY_NS = 800_000
 RESPITE_NS = 50_000_000
 """How long the lane stays shut once it may have kept someone waiting."""
 

@@ -95,9 +95,7 @@ class Library:
         keep = partial(self._store.keep, weights)
         program = Program(graph, backends, keep, properties.debug_callback)
         ports = Ports(program.inputs, program.outputs, program.aliases)
-        is_native = properties.debug_callback is None and all(
-            layer.backend == "cpu" for layer in program.layers
-        )
+        is_native = properties.debug_callback is None and program.is_native
         return Model(program, ports, graph.name, fallbacks, is_native, key), profiler
 
 
