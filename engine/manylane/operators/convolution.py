@@ -10,6 +10,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import differ
+from manylane.operators.application import check_size
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import (
@@ -139,6 +140,7 @@ def conv_transpose(
         output_shape=output_shape,
     )
     depth, tap_count = channels // group, math.prod(kernel)
+    check_size((batch, group * filters, tap_count, *spatial), image.itemsize)
     matrices = widen(weights).reshape(group, depth, filters * tap_count).swapaxes(1, 2)
     columns = matrices @ image.reshape(batch, group, depth, math.prod(spatial))
     columns = columns.reshape(batch, group * filters, tap_count, *spatial)

@@ -14,6 +14,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape
 from manylane.graph.dims import ceil_div, maximum, minimum
 from manylane.limits import MAX_WINDOW
+from manylane.operators.application import check_size
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Ints: TypeAlias = Sequence[int] | None
@@ -121,7 +122,9 @@ def taps(
 
 def unfold(x: Array, geometry: Window) -> Array:
     """[batch, channels, *image] to [batch, channels, taps, *positions], padded with zeros."""
-    columns = np.zeros((*x.shape[:2], math.prod(geometry.kernel), *geometry.output), x.dtype)
+    shape = (*x.shape[:2], math.prod(geometry.kernel), *geometry.output)
+    check_size(shape, x.itemsize)
+    columns = np.zeros(shape, x.dtype)
     for tap, positions, pixels in taps(geometry, geometry.output, x.shape[2:]):
         columns[:, :, tap][positions] = x[pixels]
     return columns

@@ -1,0 +1,214 @@
+"""Whatever happens to the cache or to the compiler, a kernel is right or there is a clear error."""
+
+import dataclasses
+import errno
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from manylane import ManylaneError
+from manylane.backends.cpu.machine import cache, kernel
+from manylane.backends.cpu.machine.child import Compiler
+from manylane.backends.cpu.machine.target import current_target
+
+REQUEST = json.dumps(["copy.copy", {}])
+
+
+@pytest.fixture(scope="module")
+def code():
+    """A real entry. Each test stands in for the compiler with it, to count and to be quick."""
+    name = cache.entry_name("copy", f"{REQUEST}{current_target()}")
+    return cache.read(name) or Compiler(current_target()).compile(REQUEST)
+
+
+@pytest.fixture
+def folder(code, tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYLANE_CACHE", str(tmp_path / "kernel caché"))
+    return cache.folder()
+
+
+@pytest.fixture
+def compiles(code, folder):
+    """Loads a kernel as a new process would, and tells whether it had to be compiled."""
+
+    def load(target=None):
+        with mock.patch.object(Compiler, "compile", return_value=code) as compile_:
+            fresh = kernel.Kernel(target or current_target(), "copy.copy", {})
+            fresh.load()
+        assert fresh.address
+        return compile_.called
+
+    return load
+
+
+def test_two_processes_fill_an_empty_cache_at_once(folder, compiles):
+    script = (
+        "from manylane.backends.cpu.machine import kernel, target;"
+        "kernel.find_kernel(target.current_target(), 'copy.copy').load()"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]
+    assert [each.wait(120) for each in processes] == [0, 0]
+    assert len(list(folder.iterdir())) == 1
+    assert not compiles()
+
+
+def test_a_reader_never_sees_half_an_entry(folder):
+    bodies, seen = [bytes([n]) * 100_000 for n in range(2)], set()
+    cache.write("entry", bodies[0])
+    writers = [
+        threading.Thread(target=lambda body=body: [cache.write("entry", body) for _ in range(100)])
+        for body in bodies
+    ]
+    for each in writers:
+        each.start()
+    while not seen or any(each.is_alive() for each in writers):
+        seen.add(cache.read("entry"))
+    assert seen <= set(bodies)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:20],
+        lambda data: data[:-1],
+        lambda data: data + b"\0",
+        lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:],
+    ],
+)
+def test_a_damaged_entry_is_replaced(folder, compiles, damage):
+    assert compiles()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert (compiles(), compiles()) == (True, False)
+
+
+def test_an_entry_under_another_name_is_not_used(folder):
+    cache.write("one", b"code")
+    (folder / "one").rename(folder / "other")
+    assert cache.read("other") is None
+
+
+def test_another_cpu_has_its_own_entries(compiles):
+    other = dataclasses.replace(current_target(), features="+sse2")
+    assert [compiles(), compiles(other), compiles(), compiles(other)] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "machine.compiler", None])
+def test_an_upgrade_finds_no_entry(module):
+    def name():
+        cache._sources_digest.cache_clear()
+        return cache.entry_name("copy", REQUEST)
+
+    before = name()
+    if module:
+        path = cache._path(module)
+        upgrade = mock.patch.dict(cache._SOURCES, {path: cache._SOURCES[path] + "# newer"})
+    else:
+        upgrade = mock.patch.object(cache, "_versions", lambda: ["99", "99"])
+    with upgrade:
+        after = name()
+    assert name() == before != after
+
+
+def test_the_digest_follows_every_import_of_every_kernel():
+    for path in Path(cache._path("kernels")).parent.glob("*.py"):
+        for module in cache._imported_by(path.stem):
+            source = cache._SOURCES[cache._path(module)]
+            followed = cache._IMPORT.findall(source)
+            assert source.count("manylane.backends.cpu") == len(followed) + (
+                module == "machine.compiler"  # which also imports the kernel, by name
+            ), module
+            assert all(
+                cache._path(each).stem != "__init__" or each == "vectors" for each in followed
+            )
+
+
+def test_an_upgrade_under_a_running_process_is_refused(folder, compiles):
+    with (
+        mock.patch.object(Path, "read_text", return_value="# newer"),
+        mock.patch.object(cache, "_sources_digest", return_value=b""),
+        pytest.raises(ManylaneError, match="restart"),
+    ):
+        compiles()
+    assert not folder.exists()
+
+
+def test_a_read_only_cache_is_read(folder, compiles):
+    other = dataclasses.replace(current_target(), features="+sse2")
+    assert compiles()
+    # Permissions would not stop a test that runs as root.
+    with mock.patch("os.mkdir", side_effect=OSError(errno.EROFS, "Read-only file system")):
+        assert [compiles(), compiles(other), compiles(other)] == [False, True, True]
+
+
+def test_a_cache_that_cannot_be_made(folder, compiles):
+    folder.write_text("a file")
+    assert compiles() and compiles()
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, compiles):
+    with mock.patch.object(Path, "write_bytes", side_effect=OSError(errno.ENOSPC, "No space")):
+        assert compiles()
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o775])
+def test_a_folder_that_others_can_write_is_not_trusted(folder, compiles, mode, monkeypatch):
+    assert compiles()
+    folder.chmod(mode)
+    monkeypatch.setattr(os, "getegid", lambda: folder.stat().st_gid + 1)
+    assert compiles()
+
+
+def stand_in(compiler, *scripts):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    children = (subprocess.Popen([sys.executable, "-S", "-c", each], **pipes) for each in scripts)
+    compiler._start = lambda: next(children)
+
+
+ANSWERS = "input(); print('[true, 4]'); print('code', end='', flush=True)"
+DEATHS = [
+    "raise SystemExit(3)",
+    "input(); raise SystemExit(3)",
+    "input(); print('[true, 4', end=''); raise SystemExit(3)",
+    "input(); print('[true, 4]'); print('co', end=''); raise SystemExit(3)",
+]
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_compiler_that_dies(death):
+    compiler, request = Compiler(current_target()), "more than a pipe holds" * 10_000
+    stand_in(compiler, death, death, death, ANSWERS, ANSWERS)
+    with pytest.raises(ManylaneError, match="ended with status 3"):
+        compiler.compile(request)
+    assert compiler.compile(request) == b"code", "one death is forgiven"
+    assert compiler.compile(request) == b"code", "and so is one between two requests"
+
+
+def test_a_compiler_whose_start_up_prints():
+    compiler = Compiler(current_target())
+    stand_in(compiler, f"print('hello\\nthere', end=''); {ANSWERS}")
+    assert compiler.compile(REQUEST) == b"code"
+
+
+def test_a_compiler_that_cannot_start(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
+    with pytest.raises(ManylaneError, match="cannot be started"):
+        Compiler(current_target()).compile(REQUEST)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fork_inherits_neither_a_compiler_nor_a_held_lock(compiles):
+    compiles()
+    kernel._linking.acquire()
+    threading.Timer(0.05, kernel._linking.release).start()
+    if not (child := os.fork()):
+        os._exit(kernel._linking.locked() or bool(kernel._compilers))
+    assert os.waitpid(child, 0)[1] == 0
