@@ -147,7 +147,7 @@ class Assembler:
                     name: self._recipe(branch, graphs[name].inputs, graphs[name].outputs)
                     for name, branch in stretch.branches[layer].items()
                 }
-                add(layer, partial(_choose, **recipes), layer.inputs, layer)
+                add(layer, partial(_choose, recipes), layer.inputs, layer)
             else:
                 workload = self._native(layer)
                 reads = [
@@ -216,6 +216,7 @@ def _settle(
 
 
 def _choose(
-    tape: Tape, condition: Operand, *captures: Operand, then_branch: Recipe, else_branch: Recipe
+    branches: Mapping[str, Recipe], tape: Tape, condition: Operand, *captures: Operand
 ) -> list[Operand]:
-    return (then_branch if condition.array.item() else else_branch).record(tape, captures)
+    branch = branches["then_branch" if condition.array.item() else "else_branch"]
+    return branch.record(tape, captures)

@@ -54,7 +54,7 @@ class Block(NamedTuple):
     outputs: list[int]
     parallel: bool
 
-    def __call__(self, times: Array | None, *inputs: Value) -> Steps:
+    def steps(self, times: Array | None, *inputs: Value) -> Steps:
         values = [*inputs, *self.values[len(inputs) :]]
         yield None
         for stage in self.stages:
@@ -97,7 +97,7 @@ def control(
     times: Array | None,
     *inputs: Value,
 ) -> Steps:
-    bodies = {name: partial(block, times) for name, block in blocks.items()}
+    bodies = {name: partial(block.steps, times) for name, block in blocks.items()}
     with blame(label(layer), InputError):
         return (yield from meaning(*inputs, **bodies))
 

@@ -73,7 +73,7 @@ class Run:
         if self._plan is None and self._steps is None:
             body = self._program.body
             if isinstance(body, Block):
-                self._steps, self.parallel = body(self.layer_ns, *self._arrays), body.parallel
+                self._steps, self.parallel = body.steps(self.layer_ns, *self._arrays), body.parallel
                 return 0
             self.outputs = self._enter(body, self._arrays, self._out)
         return self._plan.arena_bytes if self._plan else 0

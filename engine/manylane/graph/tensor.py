@@ -74,7 +74,7 @@ class Tensor:
 
     @property
     def size(self) -> Dim:
-        return math.prod(self.dims)  # type: ignore[type-var]
+        return math.prod(self.dims)
 
     @property
     def array(self) -> Array:

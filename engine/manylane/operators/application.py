@@ -90,7 +90,7 @@ def _inferred_shapes(definition: Operator, layer: Layer) -> Sequence[Shape | Non
 
 def _shapes_without_values(definition: Operator, layer: Layer) -> Sequence[Shape | None]:
     """What can be told of the shapes when only a run will give the values that decide them."""
-    inputs, guesses = list(layer.inputs), set()
+    inputs, guesses = list(layer.inputs), set[Any]()
     for slot in definition.shaped_by:
         tensor = layer.input(slot)
         if tensor is None or tensor.shape is None or tensor.dtype.kind not in "iu":

@@ -109,3 +109,8 @@ def widened(meaning: Function) -> Function:
         return np.asarray(result).astype(cast(Array, inputs[0]).dtype, copy=False)
 
     return cast(Function, compute)
+
+
+def region(parts: Iterable[Any]) -> Any:
+    """An index for the leading axes that gives an array, and not a scalar, even if it fixes all."""
+    return *parts, ...

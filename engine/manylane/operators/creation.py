@@ -85,7 +85,7 @@ def trilu_shape(x: Tensor, k: Tensor | None = None, **_: Any) -> Shape:
 
 @operator("Trilu", shape=trilu_shape, dtype=data_then_integers)
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
-    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    rows, columns = np.arange(x.shape[-2])[:, None], np.arange(x.shape[-1])
     diagonal = 0 if k is None else k.item()
     kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
     return np.where(kept, x, np.array("" if x.dtype.kind == "O" else 0, x.dtype))

@@ -89,7 +89,9 @@ def detection_postprocess(
         boxes = survivors(table.max(axis=1), max_detections)[:, None]
         classes = np.argsort(-table[boxes[:, 0]], kind="stable")[:, :max_classes_per_detection]
         count = len(boxes)
-        rows = max_classes_per_detection * np.arange(count)[:, None] + np.arange(classes.shape[1])
+        rows = max_classes_per_detection * np.arange(count)[:, None] + np.arange(
+            np.size(classes, 1)
+        )
     found = np.zeros((1, max_detections * max_classes_per_detection, 6), encodings.dtype)
     found[0, rows, :4] = corners[boxes]
     found[0, rows, 4], found[0, rows, 5] = classes, table[boxes, classes]

@@ -11,6 +11,7 @@ from manylane.operators.arguments import (
     checked_indices,
     data_then_integers,
     normalize_axis,
+    region,
     with_dim,
 )
 from manylane.operators.definition import operator
@@ -24,7 +25,7 @@ def gather_shape(x: Tensor, indices: Tensor, *, axis: int = 0) -> Shape:
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, x.ndim)
     # The ellipsis keeps a single element of an object array an array.
-    return x[(*[slice(None)] * axis, checked_indices(indices, x.shape[axis]), ...)]
+    return x[region([*[slice(None)] * axis, checked_indices(indices, x.shape[axis])])]
 
 
 def gather_elements_shape(x: Tensor, indices: Tensor, *, axis: int = 0) -> Shape:
@@ -38,7 +39,7 @@ def gather_elements_shape(x: Tensor, indices: Tensor, *, axis: int = 0) -> Shape
 
 def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     """The index of `x` that GatherElements reads and ScatterElements writes."""
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     positions[axis] = checked_indices(indices, x.shape[axis])
     return tuple(positions)
 
@@ -71,7 +72,7 @@ def tuple_positions(x: Array, indices: Array, batch_dims: int = 0) -> tuple[Arra
 
 @operator("GatherND", shape=gather_nd_shape, dtype=data_then_integers)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
-    return x[None][(*tuple_positions(x, indices, batch_dims), ...)]
+    return x[None][region(tuple_positions(x, indices, batch_dims))]
 
 
 def _misfit(x: Tensor, indices: Tensor) -> ModelError:

@@ -42,7 +42,7 @@ def reduce_shape(
 
 
 def _sum(x: Array, axes: Axes) -> Array:
-    return np.sum(x, axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+    return np.asarray(np.sum(x, axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True))
 
 
 def _mean(x: Array, axes: Axes) -> Array:

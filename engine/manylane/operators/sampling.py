@@ -120,4 +120,4 @@ def _generator(seed: float | None) -> np.random.Generator:
     """ONNX leaves the algorithm open. Its own examples assume the Mersenne Twister, seeded so."""
     if seed is None:
         return np.random.default_rng()
-    return np.random.default_rng(np.random.RandomState(int(seed) % 2**32))  # type: ignore[arg-type]
+    return np.random.default_rng(np.random.RandomState(int(seed) % 2**32))

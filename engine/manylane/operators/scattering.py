@@ -11,6 +11,7 @@ from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import differ
 from manylane.operators.arguments import (
     normalize_axis,
+    region,
     require_integers,
     require_shape,
     same_type,
@@ -44,7 +45,7 @@ def scatter_type(x: Tensor, indices: Tensor, updates: Tensor, **_: Any) -> DType
 def _scatter(x: Array, positions: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
     if reduction == "none":
         result = x.copy()
-        result[(*positions, ...)] = updates
+        result[region(positions)] = updates
         return result
     result = widen(x).copy()
     _COMBINE[reduction].at(result, positions, widen(updates))

@@ -14,6 +14,7 @@ from manylane.operators.arguments import (
     data_then_integers,
     normalize_axes,
     normalize_axis,
+    region,
     require_integers,
     require_scalar,
     same_type,
@@ -87,8 +88,8 @@ def slice_(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
 ) -> Array:
     spans = slice_spans(*constants(x, starts, ends, axes, steps))
-    begun = x[(*(slice(span.start, None, span.step) for span in spans), ...)]
-    return begun[(*(slice(span.length) for span in spans), ...)]
+    begun = x[region(slice(span.start, None, span.step) for span in spans)]
+    return begun[region(slice(span.length) for span in spans)]
 
 
 def concat_shape(first: Tensor, *others: Tensor, axis: int) -> Shape:
@@ -157,7 +158,7 @@ def expand_shape(x: Tensor, target: Tensor) -> Shape:
 
 @operator("Expand", shape=expand_shape, dtype=data_then_integers, shaped_by=(1,))
 def expand(x: Array, target: Array) -> Array:
-    return np.broadcast_to(x, expand_shape(*constants(x, target))).copy()
+    return np.broadcast_to(x, [*map(int, expand_shape(*constants(x, target)))]).copy()
 
 
 def tile_shape(x: Tensor, repeats: Tensor) -> Shape:
@@ -226,7 +227,7 @@ def pad(
 ) -> Array:
     widths = np.array(pad_widths(*constants(x, pads, axes)), np.int64).reshape(-1, 2)
     crops, growth = np.maximum(-widths, 0), np.maximum(widths, 0)
-    x = x[(*map(slice, crops[:, 0], x.shape - crops[:, 1]), ...)]
+    x = x[region(map(slice, crops[:, 0], x.shape - crops[:, 1]))]
     if not growth.any():
         return x
     if mode != "constant":

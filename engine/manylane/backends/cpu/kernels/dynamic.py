@@ -100,7 +100,7 @@ def quantize_rows(
     for row in range(item * chunk, min(rows, (item + 1) * chunk)):
         source, target = x + row * length, typed(y, np.int8) + row * length
         least, greatest = _range(source, length)
-        low, high = np.float64(least), np.float64(greatest)
+        low, high = float(np.float64(least)), float(np.float64(greatest))
         step, offset = (high - low) / 255 if asymmetric else max(high, -low) / 127, 0
         if not step > 0:
             step = 1.0

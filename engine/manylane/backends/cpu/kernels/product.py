@@ -82,7 +82,7 @@ def windows(
     source_type, output_type = np.dtype(source).type, np.dtype(output).type
     staged = np.dtype(ARITHMETIC[arithmetic].inputs)
     staged_type, itemsize = staged.type, staged.itemsize
-    shift = 128 if (source, staged) == ("int8", np.uint8) else 0
+    shift = 128 if (source, staged.name) == ("int8", "uint8") else 0
 
     @inline
     def row_factors(

@@ -115,7 +115,7 @@ class Attention(NativeWorkload):
         self.kernel = self.use("attention.attention")
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        q, k, v, mask = (*inputs, None)[:4]
+        (q, k, v), mask = inputs[:3], (*inputs, None)[3]
         shapes = q.shape, k.shape, v.shape, mask.shape if mask else ()
         shape, count, sizes = _geometry(shapes, self.attributes["orders"], 2 * self.target.lanes)
         y = tape.allocate(shape, FLOAT)

@@ -244,7 +244,9 @@ def _axes(x: Operand, geometry: Window) -> Sequence[Axis]:
         geometry.dilations,
         geometry.before,
     )
-    axes = [Axis(*each, each[1], 1, 0) for each in zip(x.shape[1:-1], *columns, strict=True)]
+    axes = [
+        Axis._make((*each, each[1], 1, 0)) for each in zip(x.shape[1:-1], *columns, strict=True)
+    ]
     depth, height, width = (_POINT, _POINT, *axes)[-3:]
     return depth._replace(block=1, blocks=depth.outputs, unfolded=1), height, width
 
@@ -259,7 +261,7 @@ def _blocks(height: Axis, width: Axis, pixels: int) -> tuple[Axis, Axis]:
 
 def _cut(axis: Axis, most: int) -> Axis:
     block = ceil(axis.outputs, ceil(axis.outputs, most))
-    return Axis(*axis[:6], block, ceil(axis.outputs, block), axis.unfolded)
+    return axis._replace(block=block, blocks=ceil(axis.outputs, block))
 
 
 def _extent(axis: Axis) -> int:

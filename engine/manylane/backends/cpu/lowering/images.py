@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.geometry import Codes, Tiles
+from manylane.backends.cpu.lowering.bounds import UNBOUNDED, bounds_of
 from manylane.backends.cpu.lowering.requantization import eight_bit_levels
 from manylane.backends.cpu.tape import Operand, Tape, split
 from manylane.backends.cpu.workload import FLOAT, Fusion, NativeWorkload, Settings
-from manylane.graph import DType, Layer, Links, Tensor
+from manylane.graph import DType, Layer, Links
 
 _LARGEST_GAIN = 1 << 16  # keeps every result far inside an int32
 _SMALLEST_BLOCK = 64
@@ -88,18 +89,11 @@ def _requantization(before: Layer, limiter: Layer | None, after: Layer) -> Requa
         return None
     if after.operand(1).dtype != FLOAT or after.attributes["precision"] is not None:
         return None
-    bounds = -np.inf, np.inf
-    if limiter:
-        floor = 0 if limiter.op == "Relu" else -np.inf
-        bounds = _number(limiter.input(1), floor), _number(limiter.input(2), np.inf)
-    if not source or not target or not bounds[0] <= bounds[1]:
+    bounds = bounds_of(limiter) if limiter else UNBOUNDED
+    if not source or not target or not bounds:
         return None
     gain, limits = float(source.scale) / float(target.scale), np.iinfo(dtype)
     steps = np.rint([bound / float(target.scale) for bound in bounds])
     low, high = np.clip(steps + target.zero, limits.min, limits.max)
     codes = Codes(source.zero, target.zero, int(low), int(high))
     return Requantization(gain, codes) if gain < _LARGEST_GAIN else None
-
-
-def _number(tensor: Tensor | None, default: float) -> float:
-    return default if tensor is None else float(tensor.array.item())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from manylane.backends.cpu.lowering.bounds import UNBOUNDED, bounds_of, scalar
 from manylane.graph import Array, Layer, Links, Tensor
 from manylane.graph.dims import broadcast
 from manylane.operators import OPERATORS, compute
@@ -38,7 +39,7 @@ class Linear:
     input_scale: Tensor | None = None
     input_zero: Tensor | None = None
     residual: Tensor | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    bounds: tuple[float, float] = UNBOUNDED
     activation: str = "none"
     slope: Array = field(default_factory=lambda: np.zeros(()))
 
@@ -211,18 +212,10 @@ def _constant(tensor: Tensor, links: Links) -> Tensor | None:
 
 
 def _per_tensor(quantizer: Layer) -> tuple[float, int] | None:
-    scale, zero = _scalar(quantizer.input(1)), _scalar(quantizer.input(2), 0)
+    scale, zero = scalar(quantizer.input(1)), scalar(quantizer.input(2), 0)
     if scale is None or zero is None or not 0 < scale < math.inf:
         return None
     return scale, int(zero)
-
-
-def _scalar(tensor: Tensor | None, default: float | None = None) -> float | None:
-    if tensor is None:
-        return default
-    return (
-        float(tensor.value.item()) if tensor.value is not None and tensor.value.size == 1 else None
-    )
 
 
 def _other(layer: Layer, tensor: Tensor) -> Tensor | None:
@@ -264,19 +257,11 @@ def _absorb_residual(linear: Linear, links: Links) -> None:
         linear.absorb(add)
 
 
-def _bounds(layer: Layer | None, tensor: Tensor) -> tuple[float, float] | None:
-    if layer is None or layer.op not in ("Relu", "Clip") or layer.inputs[0] is not tensor:
-        return None
-    low = 0 if layer.op == "Relu" else _scalar(layer.input(1), -math.inf)
-    high = _scalar(layer.input(2), math.inf)
-    return (low, high) if low is not None and high is not None and low <= high else None
-
-
 def _absorb_activation(linear: Linear, links: Links) -> None:
     layer = links.sole_consumer(linear.y)
     if layer is None or layer.inputs[0] is not linear.y:
         return
-    if bounds := _bounds(layer, linear.y):
+    if bounds := bounds_of(layer):
         linear.bounds = bounds
     elif layer.op == "Gelu":
         linear.activation = "gelu_tanh" if layer.attributes["approximate"] == "tanh" else "gelu"
@@ -293,7 +278,7 @@ def _absorb_activation(linear: Linear, links: Links) -> None:
 
 def _absorb_quantizer(linear: Linear, links: Links) -> bool:
     clip = links.sole_consumer(linear.y)
-    bounds = _bounds(clip, linear.y)
+    bounds = bounds_of(clip) if clip else None
     last = clip.output if clip and bounds else linear.y
     quantizer = links.sole_consumer(last, "QuantizeLinear")
     if not quantizer or quantizer.inputs[0] is not last or quantizer.output.dtype not in _BYTES:

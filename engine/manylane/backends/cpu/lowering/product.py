@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
+from manylane.backends.cpu.lowering.bounds import UNBOUNDED
 from manylane.backends.cpu.lowering.panels import Panels, ceil, choose_tile, divide, pack
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.products import Matrices
 from manylane.backends.cpu.tape import Operand, Tape
 from manylane.backends.cpu.workload import NativeWorkload
 from manylane.graph import Array
-
-UNBOUNDED = (-math.inf, math.inf)
 
 
 class PackedMatrix:

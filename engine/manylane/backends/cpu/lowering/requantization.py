@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manylane.backends.cpu.lowering.bounds import UNBOUNDED, bounds_of
 from manylane.backends.cpu.lowering.chain import Chain, Value, constant
 from manylane.backends.cpu.lowering.operations import is_elementwise
 from manylane.backends.cpu.workload import FLOAT
@@ -40,8 +41,8 @@ def requantize(
     producers, last = {layer.output: layer for layer in part}, part[-1]
     if last.op != "QuantizeLinear" or not (levels := eight_bit_levels(last)):
         return None
-    layer, bounds = producers.get(last.operand(0)), (-np.inf, np.inf)
-    if layer and (clipped := _bounds(layer)):
+    layer, bounds = producers.get(last.operand(0)), UNBOUNDED
+    if layer and (clipped := bounds_of(layer)):
         layer, bounds = producers.get(layer.operand(0)), clipped
     if not layer or layer.op not in _COMBINATIONS or layer.output.dtype != FLOAT:
         return None
@@ -61,15 +62,3 @@ def requantize(
         operands += value(x), constant(own.scale), constant(own.zero)
     types = [x.dtype for x, _ in sides]
     return chain.add("operations.requantize", layer.op, types, last.output.dtype, operands, _COST)
-
-
-def _bounds(layer: Layer) -> tuple[float, float] | None:
-    if layer.op == "Relu":
-        return 0, np.inf
-    if layer.op != "Clip" or any(bound.value is None for bound in layer.operands[1:]):
-        return None
-    low, high = (
-        bound.array.item() if (bound := layer.input(slot)) else missing
-        for slot, missing in ((1, -np.inf), (2, np.inf))
-    )
-    return (low, high) if low <= high else None

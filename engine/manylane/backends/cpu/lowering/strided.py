@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from manylane.backends.cpu.machine.kernel import Kernel
@@ -122,7 +121,8 @@ class StridedCopy(Movement):
         y = tape.allocate(shape, x.dtype)
         # Negative strides reach back before `start`, so a constant has to be there as a whole.
         if start and x.buffer is None and not x.address:
-            x = replace(x, buffer=tape.constant(x.array), offset=0)
+            x = x.view(x.shape)
+            x.buffer, x.offset = tape.constant(x.array), 0
         self.copy(tape, shifted(x, start), y, axes)
         tape.count(0, 2 * y.nbytes)
         return y

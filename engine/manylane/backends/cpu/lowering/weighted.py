@@ -37,7 +37,7 @@ class Weighted(NativeWorkload):
             self.kernels += self.expand.kernels
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        x, weights, residual, scales, zeros = (*inputs, None, None, None)[:5]
+        x, weights, residual, scales, zeros = inputs
         y = self.output(tape, x, weights)
         if residual and residual.shape != y.shape:
             residual = self.expand.plan(tape, residual, known(y.shape))
