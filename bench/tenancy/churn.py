@@ -40,7 +40,7 @@ class Storm:
     async def prepare(self):
         self.nets = [await self.runtime.load(path) for path in self.paths]
         self.cases = [
-            [(x, _bits(net.run(x))) for x in (feed(net, seed=seed) for seed in range(4))]
+            [(x, bits(net.run(x))) for x in (feed(net, seed=seed) for seed in range(4))]
             for net in self.nets
         ]
 
@@ -77,7 +77,7 @@ class Storm:
             priority=self.rng.choice(list(ml.Priority)),
             timeout=self.rng.choice([None, self.rng.random() / 1000]),
         )
-        self.wrong += _bits(outputs) != expected
+        self.wrong += bits(outputs) != expected
         return "answers"
 
     async def replace(self, index):
@@ -91,5 +91,5 @@ class Storm:
         return "unloads"
 
 
-def _bits(outputs):
+def bits(outputs):
     return [value.tobytes() if hasattr(value, "tobytes") else value for value in outputs.values()]
