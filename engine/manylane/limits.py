@@ -6,6 +6,9 @@ MAX_LAYERS = 200_000
 MAX_NESTING = 32
 MAX_FOLDED_BYTES = 64 << 20
 """How far one folded constant may outgrow the constants it is computed from."""
+MAX_FOLDED_OPERATIONS = 1 << 33
+"""The arithmetic of all the products and sliding windows that are folded in one model."""
+MAX_EINSUM_INPUTS = 32
 MAX_WINDOW = 1 << 20
 """The largest stride, dilation, padding or number of elements of a sliding window."""
 MAX_EMBEDDED_BYTES = 256 << 20

@@ -73,6 +73,33 @@ def test_a_convolution_in_numpy_has_a_limit_on_its_windows(op):
         run(lambda g, x: getattr(g, op)(x, weights), x, backend="reference")
 
 
+def test_arithmetic_on_shapes_cannot_grow_without_end():
+    def build(g, x):
+        sizes = g.Shape(x)
+        for _ in range(64):
+            sizes = g.Add(g.Mul(sizes, sizes), g.Gather(sizes, [1, 2, 0]))
+        return sizes
+
+    x, expected = noise(2, 3, 5), np.array([2, 3, 5])
+    for _ in range(64):
+        expected = expected * expected + np.roll(expected, -1)
+    (sizes,) = run_once(program(build, [x], "reference", open_axes=(0,)), [x])
+    np.testing.assert_array_equal(sizes, expected)
+
+
+def test_folding_leaves_heavy_arithmetic_to_the_run():
+    def build(g, x):
+        image = g.Expand(FLOAT(1), [1, 1, 512, 512])
+        return g.Add(x, g.MaxPool(image, kernel_shape=(500, 500), pads=(499,) * 4))
+
+    assert "MaxPool" in [layer.op for layer in program(build, [noise(1)], "reference").layers]
+
+
+def test_einsum_has_a_limit_on_its_inputs():
+    with pytest.raises(ModelError, match="600 inputs"):
+        run(lambda g, x: g.Einsum(*[x] * 600, equation=",".join("a" * 600)), noise(2))
+
+
 def test_patterns_do_not_backtrack():
     def build(g, x):
         options = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": "(a+)+b"}

@@ -67,6 +67,8 @@ class Expr:
         return _from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if len(self.terms) * len(_terms(other)) > 2 * _MAX_WEIGHT:
+            return unknown()
         total: Counter[_Monomial] = Counter()
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             total[frozenset((Counter(dict(left)) + Counter(dict(right))).items())] += a * b

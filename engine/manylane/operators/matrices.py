@@ -12,6 +12,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
+from manylane.limits import MAX_EINSUM_INPUTS
 from manylane.operators.arguments import same_type, widen
 from manylane.operators.definition import operator
 from manylane.operators.operands import expect_rank, expect_stretches, float_type
@@ -65,6 +66,8 @@ def gemm(
 
 def einsum_terms(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     """The labels of each input's axes and of the output's, with ellipses spelled out."""
+    if len(ranks) > MAX_EINSUM_INPUTS:
+        raise ModelError(f"it has {len(ranks):,} inputs, and the limit is {MAX_EINSUM_INPUTS}")
     sources, arrow, result = equation.replace(" ", "").partition("->")
     terms = sources.split(",")
     if len(terms) != len(ranks) or not all(

@@ -6,7 +6,7 @@ import math
 
 from manylane.errors import ModelError
 from manylane.graph import Graph, Layer, Tensor, subgraphs
-from manylane.limits import MAX_FOLDED_BYTES
+from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS
 from manylane.operators import OPERATORS, blame, compute, infer
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.families import WEIGHTED
@@ -15,6 +15,7 @@ from manylane.optimizer.rewriter import Replacement, Rewriter, constant, first_o
 from manylane.optimizer.shapes import evaluate_symbolically
 
 _REPEATERS = ("ConstantOfShape", "Expand", "Tile")
+_WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
 _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""
 
@@ -25,12 +26,13 @@ def fold(graph: Graph) -> None:
 
 
 class _Allowance:
-    """Bounds the bytes, and with them the time, that all the folding of a model may take."""
+    """Bounds the bytes and the arithmetic that all the folding of a model may take."""
 
     def __init__(self, graph: Graph) -> None:
         tensors = {t for each in graph.walk() for layer in each.layers for t in layer.operands}
         weights = sum(tensor.value.nbytes for tensor in tensors if tensor.value is not None)
         self.bytes = 4 * (MAX_FOLDED_BYTES + weights)
+        self.operations = MAX_FOLDED_OPERATIONS
 
 
 class _Folding:
@@ -81,6 +83,9 @@ class _Folding:
         room = self._room(layer)
         if sum(map(_expected_bytes, layer.outputs)) > room:
             return None
+        if (operations := _operations(layer)) > self._allowance.operations:
+            return None
+        self._allowance.operations -= operations
         values = [None if tensor is None else tensor.value for tensor in layer.inputs]
         with blame(layer, ModelError):
             results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
@@ -110,6 +115,18 @@ class _Folding:
 def _expected_bytes(tensor: Tensor) -> int:
     known = [dim for dim in tensor.shape or () if isinstance(dim, int)]
     return math.prod(known) * tensor.dtype.itemsize
+
+
+def _operations(layer: Layer) -> int:
+    """An upper bound, for the layers whose work can far outgrow their bytes."""
+    sizes = [tensor.array.size for tensor in layer.operands]
+    results = _expected_bytes(layer.outputs[0]) // layer.outputs[0].dtype.itemsize
+    if layer.op in ("Gemm", "MatMul", "MatMulInteger"):
+        depth = max(layer.operand(0).array.shape[-2 if layer.op == "Gemm" else -1 :])
+        return results * depth
+    if layer.op == "Einsum":
+        return math.prod(sizes)
+    return results * max(sizes) if layer.op in _WINDOWED else 0
 
 
 def _infer_again(layer: Layer) -> None:

@@ -113,15 +113,23 @@ def _evaluate(layer: Layer) -> list[Array]:
         operands = [_elements(tensor) for tensor in layer.operands]
         if layer.op == "ReduceProd" and layer.output.size == 1:
             product = math.prod(operands[0].flat)
-            return [objects([product]).reshape(layer.output.dims)]
+            return [objects([_bounded(product)]).reshape(layer.output.dims)]
         if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
             return operands
         if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
             function = np.frompyfunc(_ARITHMETIC[layer.op], len(operands), 1)
-            return [np.asarray(function(*operands), object)]
+            return [np.asarray(np.frompyfunc(_bounded, 1, 1)(function(*operands)), object)]
     except MISFITS as error:
         raise Unknown from error
     raise Unknown
+
+
+def _bounded(value: Dim) -> Dim:
+    """A run's integers wrap around, where Python's would grow with each squaring."""
+    factors = value.terms.values() if isinstance(value, dims.Expr) else [value]
+    if any(not -(1 << 63) <= factor < 1 << 63 for factor in factors):
+        raise Unknown
+    return value
 
 
 def _move(layer: Layer) -> list[Array]:
