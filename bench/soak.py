@@ -38,7 +38,7 @@ class Soak(churn.Storm):
 async def soak(arguments):
     async with ml.Runtime(threads=common.THREADS) as runtime:
         await Soak(runtime, arguments.models).prepare()
-        sizes = [each.weight_bytes for each in runtime.statistics().networks.values()]
+        sizes = [each.weight_bytes for each in runtime.statistics().networks]
     budget = max(sizes) + (sum(sizes) - max(sizes)) // 2 + (4 << 20)
     async with ml.Runtime(threads=common.THREADS, memory_budget=budget) as runtime:
         runtime.set_tenant("a", weight=3)
@@ -47,7 +47,7 @@ async def soak(arguments):
         for _ in range(arguments.warm_up + arguments.minutes):
             memory.append(await storm.minute())
             print(f"{memory[-1]:.1f} MB, {storm.counts['answers']:,} answers", flush=True)
-        evictions = sum(each.evictions for each in runtime.statistics().networks.values())
+        evictions = sum(each.evictions for each in runtime.statistics().networks)
     for name, count in sorted(storm.counts.items()):
         common.report(name, count)
     common.report("evictions of the networks that are loaded at the end", evictions, at_least=1)
