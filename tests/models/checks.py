@@ -29,8 +29,7 @@ def assert_close(ours, theirs, name=""):
         ours, theirs = (np.array([list(row.values()) for row in rows]) for rows in (ours, theirs))
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
     if theirs.dtype.kind == "f":
-        # ONNX Runtime's sigmoid is off by up to 2e-7, which matters where every score is near 0.
-        bound = max(1e-3 * float(np.abs(theirs).max()), 2e-7)
+        bound = 1e-3 * float(np.abs(theirs).max())
         assert np.abs(ours.astype(np.float64) - theirs).max() <= bound, name
     else:
         np.testing.assert_array_equal(ours, theirs, name)

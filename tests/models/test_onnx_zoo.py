@@ -29,7 +29,10 @@ def assert_agrees(name, *feeds):
 
 @pytest.mark.parametrize("name", [name for name in checks.names(".onnx") if name not in QUANTIZED])
 def test_float_outputs(name):
-    assert_agrees(name, zoo.feed(name))
+    feed = zoo.feed(name)
+    if name.startswith("yunet"):  # It takes pixels up to 255, and finds nothing at all in 0 to 1.
+        feed["input"] *= 255
+    assert_agrees(name, feed)
 
 
 def test_minilm_at_many_lengths_and_batches():
@@ -49,7 +52,8 @@ def test_minilm_at_many_lengths_and_batches():
 
 def test_other_shapes_and_branches():
     rng = np.random.default_rng(0)
-    assert_agrees("yunet_n_dynamic_f32.onnx", {"input": rng.random((2, 3, 96, 224), np.float32)})
+    pixels = 255 * rng.random((2, 3, 96, 224), np.float32)
+    assert_agrees("yunet_n_dynamic_f32.onnx", {"input": pixels})
     audio, state = rng.random((3, 288), np.float32), rng.random((2, 3, 128), np.float32)
     assert_agrees("silero_vad_f32.onnx", {"input": audio, "state": state, "sr": np.array(8000)})
 
