@@ -103,18 +103,17 @@ def test_transposed_convolution(window, channels, filters, groups):
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (2, 1, 6)])
-@given(height=sizes, width=sizes, channels=sizes, pad=st.integers(3, 4), tall=st.integers(1, 3))
+@given(height=sizes, width=sizes, channels=sizes, pad=st.integers(1, 2), tall=st.integers(1, 3))
 def test_depthwise(taps, stride, dilation, height, width, channels, pad, tall):
     weights, bias = noise(channels + 1, 1, tall, taps), noise(channels + 1)
-    options = {
-        "strides": (stride,) * 2,
-        "dilations": (min(dilation, 3), dilation),
-        "pads": (pad,) * 4,
+    options = {"strides": (stride,) * 2, "dilations": (min(dilation, 3), dilation)}
+    options |= {
+        "pads": (3, pad * dilation, 4, dilation),
+        "group": channels + 1,
+        "channels_last": True,
     }
     check(
-        lambda g, x: g.Relu(
-            g.Conv(x, weights, bias, group=channels + 1, channels_last=True, **options)
-        ),
+        lambda g, x: g.Relu(g.Conv(x, weights, bias, **options)),
         noise(2, height, width, channels + 1),
     )
 

@@ -37,7 +37,7 @@ ARITHMETIC = {
     "words": Arithmetic("int16", "int16", 2, 4),
     "widened": Arithmetic("int16", "int8", 2, 4),  # words, from weights of half the size
     "offset": Arithmetic("int16", "int8", 2, 5),  # the same, plus an offset for each column
-    "lanewise": Arithmetic("float32", "float32", 1, 4),  # depthwise, of floats or of bytes
+    "lanewise": Arithmetic("float32", "float32", 1, 3),  # depthwise, of floats or of bytes
 }
 
 

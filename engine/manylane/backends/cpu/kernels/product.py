@@ -160,7 +160,6 @@ def windows(
                 channels,
                 pitch,
                 target,
-                channels,
                 fill,
             )
             for row in range(height.taps):

@@ -63,8 +63,8 @@ def converter(source: str, staged: str) -> Callable[[Vector], Vector]:
 def stager(source: str, staged: str) -> Callable[..., None]:
     """Stages the `rows` and `columns` (first, count) of outputs of one plane.
 
-    A pixel has `channels` values, and pixels are `pitch` apart in the plane and `staged_pitch`
-    apart in the target. The padding is `fill`, and so is the whole plane if it is not `inside`.
+    A pixel has `channels` values, and pixels are `pitch` apart in the plane. The padding is
+    `fill`, and so is the whole plane if it is not `inside`.
     """
     change = converter(source, staged)
     wide = LANES * (1 if "float32" in (source, staged) else 2)
@@ -98,7 +98,6 @@ def stager(source: str, staged: str) -> Callable[..., None]:
         channels: int,
         pitch: int,
         target: Any,
-        staged_pitch: int,
         fill: Any,
     ) -> None:
         pixels, left, padding = extent(width, columns[1]), origin(width, columns[0], 0), splat(fill)
@@ -108,25 +107,25 @@ def stager(source: str, staged: str) -> Callable[..., None]:
             row = origin(height, rows[0], position)
             line = plane + row * width.size * pitch
             if not (inside and 0 <= row < height.size):
-                pad(target, pixels * staged_pitch, padding)
+                pad(target, pixels * channels, padding)
             elif width.unfolded:
                 for pixel in range(columns[1]):
                     for tap in range(width.taps):
                         column = left + pixel * width.stride + tap * width.dilation
-                        place = target + (pixel * width.taps + tap) * staged_pitch
+                        place = target + (pixel * width.taps + tap) * channels
                         if 0 <= column < width.size:
                             copy(place, line + column * pitch, channels)
                         else:
-                            pad(place, staged_pitch, padding)
+                            pad(place, channels, padding)
             else:
-                pad(target, low * staged_pitch, padding)
-                if channels == pitch == staged_pitch:
+                pad(target, low * channels, padding)
+                if channels == pitch:
                     copy(target + low * pitch, line + (left + low) * pitch, (high - low) * pitch)
                 else:
                     for pixel in range(low, high):
-                        copy(target + pixel * staged_pitch, line + (left + pixel) * pitch, channels)
-                pad(target + high * staged_pitch, (pixels - high) * staged_pitch, padding)
-            target += pixels * staged_pitch
+                        copy(target + pixel * channels, line + (left + pixel) * pitch, channels)
+                pad(target + high * channels, (pixels - high) * channels, padding)
+            target += pixels * channels
 
     return stage
 

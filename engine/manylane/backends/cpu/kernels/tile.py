@@ -25,6 +25,8 @@ from manylane.backends.cpu.vectors import (
 )
 from manylane.backends.cpu.vectors.dots import dot_small_bytes
 
+UNROLL = 4
+
 
 def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
     """The inner loop for one kind of arithmetic and a tile that is `vectors` wide."""
@@ -32,6 +34,23 @@ def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
     vector_bytes = LANES * ARITHMETIC[arithmetic].step_bytes
     read = _READERS.get(arithmetic) or inline(lambda place, _: load(typed(place, value)))
     add_product = _PRODUCTS[arithmetic]
+
+    step_bytes = vectors * vector_bytes
+    # Unrolling pays where a sibling thread competes for the core's decoder. The integer loops
+    # without VNNI are bound by their vector units, and only got slower.
+    unrolls = arithmetic in ("float32", "bfloat16", "bytes")
+
+    @inline
+    def step(
+        sums: Any, rows: int, starts: Any, at: int, weights: Pointer, offsets: Pointer
+    ) -> None:
+        panel = local(read(weights, offsets), vectors)
+        for j in range(vectors):
+            panel[j] = read(weights + j * vector_bytes, offsets + 4 * j * LANES)
+        for i in range(rows):
+            x = splat(typed(starts[i], value)[at])
+            for j in range(vectors):
+                sums[i * vectors + j] = add_product(x, panel[j], sums[i * vectors + j])
 
     @inline
     def accumulate(
@@ -47,23 +66,27 @@ def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
         """sums[i, :] += starts[i][k * stride] * weights[k, :] for each step k.
 
         `rows` must be a constant. Gives the weights that follow. `ahead` is None, or a place
-        and a pace at which to prefetch what will be needed next. Only the
-        "offset" arithmetic reads `offsets`.
+        and a pace at which to prefetch what will be needed next. Only the "offset" arithmetic
+        reads `offsets`.
         """
-        panel = local(read(weights, offsets), vectors)
-        at, end = 0, weights + steps * vectors * vector_bytes
-        for step in range(steps):
-            for j in range(vectors):
-                panel[j] = read(weights + j * vector_bytes, offsets + 4 * j * LANES)
-            for i in range(rows):
-                x = splat(typed(starts[i], value)[at])
-                for j in range(vectors):
-                    sums[i * vectors + j] = add_product(x, panel[j], sums[i * vectors + j])
-            if ahead is not None:
-                prefetch(ahead[0] + step * ahead[1])
-            at += stride
-            weights += vectors * vector_bytes
-        return end
+        # Short tiles are too rare to be worth compiling twice.
+        unrolled = steps & -UNROLL if unrolls and rows * vectors >= 8 and steps >= 16 else 0
+        for first in range(0, unrolled, UNROLL):
+            for k in range(UNROLL):
+                step(
+                    sums,
+                    rows,
+                    starts,
+                    (first + k) * stride,
+                    weights + (first + k) * step_bytes,
+                    offsets,
+                )
+                if k * step_bytes % 128 == 0:
+                    _fetch(ahead, first + k)
+        for k in range(unrolled, steps):
+            step(sums, rows, starts, k * stride, weights + k * step_bytes, offsets)
+            _fetch(ahead, k)
+        return weights + steps * step_bytes
 
     return accumulate
 
@@ -102,6 +125,12 @@ def even_parts(count: int, most: int) -> tuple[int, int, int]:
     """
     parts = (count + most - 1) // most
     return parts, count // parts, count % parts
+
+
+@inline
+def _fetch(ahead: Any, step: int) -> None:
+    if ahead is not None:
+        prefetch(ahead[0] + step * ahead[1])
 
 
 @inline

@@ -23,7 +23,6 @@ from manylane.operators.windows import Window, transposed_window
 _POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
 WIDENED_FROM_BYTES = 16 << 10
 """Integer weights of this size stay in bytes, and are widened as they are read."""
-_STAGED_BYTES = 40 << 10
 
 
 class Windowed(Weighted):
@@ -109,18 +108,24 @@ class Windowed(Weighted):
 class Depthwise(Weighted):
     def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
         super().__init__(layer, settings, linear)
-        weights = linear.weights.reshape(self.channels, -1).T.astype(np.float32)
-        rows = header(linear) | {SUMS: -weights.sum(0)}
-        tile = Tile(1, 1, self.target.lanes)
-        self.packed = self.keep(pack(weights[None, None], tile, "lanewise", rows)[1])
-        taps = self.kernel_shape[-1]
+        lanes, order = self.target.lanes, np.arange(self.channels)
+        if (
+            self.channels > lanes and self.channels % lanes
+        ):  # the last vector overlaps its neighbour
+            order = np.concatenate([order[: self.channels // lanes * lanes], order[-lanes:]])
+        weights = linear.weights.reshape(self.channels, -1)[order].T
+        rows = {row: values[:, order] for row, values in header(linear).items()}
+        self.packed = self.keep(pack(weights[None, None], Tile(1, 1, lanes), "lanewise", rows)[1])
+        taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)
         stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
-        self.unfolded = stride > 4 or dilation > 4
+        padding = max(pads[len(pads) // 2 - 1], pads[-1])
+        shares = 0 < stride <= 2 and 0 < dilation <= 2 and padding <= (taps - 1) * dilation
         self.kernel = self.use(
             "depthwise.depthwise",
             taps=taps,
-            stride=taps if self.unfolded else stride,
-            dilation=1 if self.unfolded else dilation,
+            stride=stride if shares else 0,
+            dilation=dilation if shares else 0,
+            narrow=self.channels < lanes,
             activation=linear.activation,
             source=linear.x.dtype.name,
             output=linear.y.dtype.name,
@@ -136,29 +141,18 @@ class Depthwise(Weighted):
         zeros: Operand | None,
     ) -> None:
         _, height, width = _axes(x, self.window(x))
-        width = _cut(width._replace(unfolded=self.unfolded), 64 if height.outputs > 1 else 256)
-        # Few channels at a time let a tall band fit in L1, and a tall band restages fewer rows.
-        lanes, line = self.target.lanes, 4 * _extent(width)
-        wanted = _STAGED_BYTES // (line * _extent(_cut(height, 8)))
-        most = max(wanted // 32 * 32, 32)
-        channels = ceil(ceil(self.channels, ceil(self.channels, most)), 16) * 16
-        channels = self.channels if channels >= self.channels else channels
-        staged_rows = _STAGED_BYTES // (line * ceil(channels, lanes) * lanes)
-        rows = max((staged_rows - height.taps) // height.stride + 1, 4)
-        work = y.count * self.depth
-        height = _cut(height, min(rows, ceil(height.outputs, 2)) if work > 100_000 else rows)
-        height = height._replace(unfolded=_has_gaps(height))
-        _check_scratch(channels + lanes, height, width, 0)
+        pixel_ns = ceil(self.channels, self.target.lanes) * (1 + self.depth / 6)
+        pixels = split(y.count // self.channels, pixel_ns).size
+        height, width = _blocks(height, width, max(pixels, 8))
         tape.emit(
             self.kernel,
-            x.shape[0] * height.blocks * width.blocks * ceil(self.channels, channels),
+            x.shape[0] * height.blocks * width.blocks,
             x=x,
             weights=self.packed,
             y=y,
             height=height,
             width=width,
             channels=self.channels,
-            block_channels=channels,
             low=self.bounds[0],
             high=self.bounds[1],
             zero=self.zero,
