@@ -1,10 +1,13 @@
 """The zoo's ONNX models against ONNX Runtime, and against their labels."""
 
+import asyncio
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+import manylane as ml
 from tests import zoo
 from tests.models import checks
 
@@ -120,3 +123,31 @@ def test_published_answers(name, file):
     (outputs,) = checks.run(zoo.path(name), arrays.pop("input"))
     (expected,) = arrays.values()
     checks.assert_close(outputs[-1], expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "minilm_l6_f32.onnx",
+        "resnet50_f32.onnx",
+        "mnist_cntk_f32.onnx",
+        "mlperf_vww_mobilenetv1_f32.onnx",
+        "ultraface_rfb320_f32.onnx",
+    ],
+)
+async def test_64_runs_at_once_give_the_bits_that_they_give_alone(name):
+    def varied(seed):
+        if name.startswith("minilm"):
+            feed = {key: value[:, : 1 + seed] for key, value in zoo.feed(name, seed).items()}
+            return {key: np.ascontiguousarray(value) for key, value in feed.items()}
+        return {key: value * np.float32(1 - seed / 99) for key, value in picture.items()}
+
+    picture = zoo.feed(name)
+    feeds = [varied(seed) for seed in range(64)]
+    alone = checks.run(zoo.path(name), *feeds)
+    async with ml.Runtime(threads=2) as runtime:
+        net = await runtime.load(zoo.path(name))
+        together = await asyncio.gather(*map(net.infer, feeds))
+    assert {layer.backend for layer in net.layers} == {"cpu"}
+    for expected, outputs in zip(alone, together, strict=True):
+        assert [x.tobytes() for x in outputs.values()] == [x.tobytes() for x in expected]
