@@ -147,6 +147,11 @@ def main() -> int:
     if options.worker:
         work(options.files, seeds, options.save)
         return 0
+    for file in options.files:
+        try:
+            mutator(file.read_bytes())
+        except Exception as error:
+            parser.error(f"{file} cannot be used: {error}")
     tally, slowest = Counter[str](), (0.0, "")
     for seed, (outcome, seconds) in zip(seeds, supervise(sys.argv[1:], seeds), strict=True):
         repeat = f"{pick(options.files, seed)} --first {seed} --count 1"

@@ -65,6 +65,8 @@ class Mutator:
 class OnnxMutator(Mutator):
     def __init__(self, data: bytes) -> None:
         self._model = onnx.load_from_string(data)
+        if any(each.external_data for each in _constants(self._model.graph)):
+            raise ValueError("copies are loaded as bytes, so they cannot have external data")
         stored = [each.SerializeToString() for each in _constants(self._model.graph)]
         starts = [(data.find(each), len(each)) for each in stored if len(each) > _SMALL]
         super().__init__(data, [(at + 48, at + size - 16) for at, size in starts if at >= 0])
