@@ -1,3 +1,6 @@
+import sys
+
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -9,3 +12,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+class _SkipWithoutWheels:
+    """The last resort of imports, on a Python for which these have no wheels yet."""
+
+    def find_spec(self, name, *_):
+        if name in ("ai_edge_litert", "onnxruntime", "ray"):
+            pytest.skip(f"{name} is not available for this Python", allow_module_level=True)
+
+
+if sys.version_info >= (3, 15):
+    sys.meta_path.append(_SkipWithoutWheels())

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+import pytest
 
 
 def private_cluster(home):
@@ -25,6 +26,7 @@ def private_cluster(home):
 
 
 def test_a_fleet_goes_on_answering_when_a_replica_dies(tmp_path):
+    pytest.importorskip("ray")
     log = tmp_path / "log.txt"
     # Ray's socket paths would be too long under `tmp_path`.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("w") as file:
