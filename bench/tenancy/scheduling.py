@@ -114,15 +114,14 @@ async def lag(arguments):
 async def scaling(arguments):
     """Two workers against one, and four threads that are pinned to one core against one."""
     for path in filter(None, (arguments.heavy, arguments.encoder)):
-        rates = []
-        for threads in (1, 2):
-            async with ml.Runtime(threads=threads) as runtime:
-                net = await runtime.load(path)
-                net.run(inputs := feed(net))
-                rates.append(await throughput(partial(net.infer, inputs), 8, arguments.seconds / 2))
-        report(
-            f"{path.name}: throughput of two workers over one", rates[1] / rates[0], at_least=1.7
-        )
+        async with ml.Runtime(threads=1) as single, ml.Runtime(threads=2) as double:
+            nets = [await runtime.load(path) for runtime in (single, double)]
+            calls, ratios = [partial(net.infer, feed(net)) for net in nets], []
+            for _ in range(5):  # in turns, so that the machine's noise falls on both
+                slow, fast = [await throughput(call, 8, arguments.seconds / 6) for call in calls]
+                ratios.append(fast / slow)
+        ratio = statistics.median(ratios)
+        report(f"{path.name}: throughput of two workers over one", ratio, at_least=1.7)
         one, four = (in_new_process(pinned_ms, path, threads) for threads in (1, 4))
         report(f"{path.name}: time of four pinned threads over one", four / one, at_most=1.3)
 

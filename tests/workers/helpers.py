@@ -24,6 +24,9 @@ class FakeLane:
         self.pause = ctypes.c_int64()
         self.assists = 0
 
+    def give_way(self):
+        pass
+
     def assist(self):
         self.assists += 1
         time.sleep(0.0002)

@@ -119,8 +119,11 @@ class Pool:
                 scheduler.choose(slot, may_assist)
                 job, recruitments = slot.job, scheduler.recruitments
                 nap = not may_assist and scheduler.wants_help()
-            if slot.finished and not slot.may_hold_back(job):
-                slot.announce(job)
+            if slot.finished and not slot.may_hold_back(job) and slot.announce(job):
+                # With every core busy, Linux may leave a woken thread waiting for milliseconds,
+                # on any core, and again each time that it has had to wait for the GIL.
+                for each in self.slots:
+                    each.lane.give_way()
             if job is not None:
                 slot.finished += self._advance(slot, job)
                 job, may_assist = None, True  # A sleeping worker must not keep its last job alive.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Protocol
@@ -19,9 +17,6 @@ MOST_HELD_BACK = 48
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
 
-# Not `os.sched_yield`, which keeps the GIL in the older Pythons.
-_yield_core = ctypes.CDLL(None).sched_yield if sys.platform == "linux" else None
-
 
 class Flag(Protocol):
     value: int
@@ -33,6 +28,9 @@ class Lane(Protocol):
     @property
     def pause(self) -> Flag:
         """The pool raises it to make `Job.advance` or `assist` return soon."""
+
+    def give_way(self) -> None:
+        """Has the lane's thread offer its core to other threads, a few times in the next moment."""
 
     def assist(self) -> object:
         """Works on the jobs of other slots, until `pause` or until there is nothing to do."""
@@ -81,16 +79,13 @@ class Slot:
         is_soon = job.expected_ns < BRIEF_NS or held * job.expected_ns < SHORT_NS
         return is_soon and held < MOST_HELD_BACK
 
-    def announce(self, going_on_to: Job | None = None) -> None:
-        """Wakes those who wait for the finished jobs."""
+    def announce(self, going_on_to: Job | None = None) -> bool:
+        """Wakes those who wait for the finished jobs. True if they had gone ahead of another."""
         for job in self.finished:
             job.open()
-        # With every core busy, Linux now and then leaves a woken thread waiting for milliseconds.
-        # The caller of a job that went ahead of another is just who should not, so stand aside.
         urgent = going_on_to is not None and going_on_to.queue is not self.finished[0].queue
         self.finished.clear()
-        if urgent and _yield_core is not None:
-            _yield_core()
+        return urgent
 
 
 def deserves_help(slots: Sequence[Slot], policy: FairPolicy, rival: Queue) -> bool:

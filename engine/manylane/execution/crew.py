@@ -6,9 +6,11 @@ import ctypes
 import mmap
 from collections.abc import Callable
 
-from manylane.backends.cpu.layout import LANE_BYTES, PAUSE
+from manylane.backends.cpu.layout import GIVE_WAY, LANE_BYTES, PAUSE
 from manylane.backends.cpu.machine.kernel import find_kernel
 from manylane.backends.cpu.machine.target import current_target
+
+_ITEMS_TO_GIVE_WAY = 4
 
 routines: dict[str, Callable[[int, int, int], int]] = {}
 """The tape's two entry points, once a program has needed them."""
@@ -34,6 +36,10 @@ class Lane:
         self.memory = memoryview(memory)[index * LANE_BYTES :][:LANE_BYTES]
         self.words = self.memory.cast("q")
         self.pause = ctypes.c_int64.from_buffer(self.memory, 8 * PAUSE)
+
+    def give_way(self) -> None:
+        """Makes its thread yield the core before each of its next few work items."""
+        self.words[GIVE_WAY] = _ITEMS_TO_GIVE_WAY
 
     def assist(self) -> None:
         """Works on other lanes' runs, without the GIL, until paused or idle for a moment."""

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from manylane.graph import Array
 
 _MOST_ARRAYS = (1 << 63 - layout.OFFSET_BITS) - layout.FIRST_ARRAY_BASE
-_WORTH_SHARING = 12
-"""Work items beyond one per step. With fewer, waking a second thread costs more than it saves."""
+_WORTH_SHARING = 6_000_000
+"""Operations and bytes, some 80 microseconds' worth. With less, a second thread gains nothing."""
 
 
 class Plan:
@@ -44,7 +44,8 @@ class Plan:
             _bind_output(tape, output, slot, copy)
         self.outputs = [(output.shape, output.dtype) for output in outputs]
         self.steps, self.faults, self.costs = len(tape.steps), tape.faults, tape.costs
-        self.parallel = sum(step[layout.STEP_ITEMS] - 1 for step in tape.steps) >= _WORTH_SHARING
+        is_divided = any(step[layout.STEP_ITEMS] > 1 for step in tape.steps)
+        self.parallel = is_divided and sum(map(sum, tape.costs.values())) >= _WORTH_SHARING
         self.words, self.arena_bytes = _assemble(tape)
         self.address = self.words.ctypes.data
         header = layout.BASES - layout.POSITION + layout.FIRST_ARRAY_BASE

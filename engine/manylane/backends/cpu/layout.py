@@ -11,6 +11,7 @@ MAX_ITEMS = (1 << 20) - 1
 
 # A lane. Words that different threads write are 128 bytes apart.
 PAUSE = 0  # set from Python, to make this lane's thread return
+GIVE_WAY = 1  # set from Python: yield the core before each of so many items
 OPEN = 16  # other lanes may join this lane's run
 GUESTS = 17  # how many have
 CLAIM = 32  # step << 40 | items taken from the front << 20 | items taken from the back

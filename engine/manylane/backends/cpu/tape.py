@@ -108,7 +108,7 @@ class Tape:
         self.buffers = [Buffer(0, 0)]  # buffer zero is `words` itself
         self.faults: dict[int, Callable[[int], str]] = {}
         self.costs: dict[int, list[int]] = {}
-        self.shapes: dict[Any, Sequence[tuple[int, ...]]] = {}  # shape rules' answers so far
+        self.shapes: dict[Any, tuple[int, ...]] = {}  # shape rules' answers so far
         self._constants: dict[int, Buffer] = {}
 
     def allocate(self, shape: Sequence[int], dtype: DType, name: str = "") -> Operand:

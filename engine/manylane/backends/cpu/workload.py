@@ -71,13 +71,17 @@ class NativeWorkload(ABC):
         return output_shapes(OPERATORS[self.op], inputs, self.attributes)
 
     def output(self, tape: Tape, *inputs: Operand | None) -> Operand:
-        """The first output. A network repeats its blocks, so most rules have been asked already."""
-        if OPERATORS[self.op].shaped_by:
-            return tape.allocate(self.shapes(*inputs)[0], self.dtypes[0])
-        question = self._rule, *[each and each.shape for each in inputs]
-        if question not in tape.shapes:
-            tape.shapes[question] = self.shapes(*inputs)
-        return tape.allocate(tape.shapes[question][0], self.dtypes[0])
+        return tape.allocate(self.output_shape(tape, inputs), self.dtypes[0])
+
+    def output_shape(self, tape: Tape, inputs: Sequence[Any]) -> tuple[int, ...]:
+        """The first of `shapes`. A network repeats its blocks, so it has often been asked for."""
+        question = [self._rule, *[each and each.shape for each in inputs]]
+        for slot in OPERATORS[self.op].shaped_by:
+            if slot < len(inputs) and inputs[slot]:
+                question += inputs[slot].dtype, inputs[slot].array.tobytes()
+        if (shape := tape.shapes.get(key := tuple(question))) is None:
+            shape = tape.shapes[key] = self.shapes(*inputs)[0]
+        return shape
 
     @cached_property
     def _rule(self) -> object:

@@ -21,6 +21,7 @@ from manylane.backends.cpu.layout import (
     FINISHED,
     FINISHED_RUN,
     FIRST_ARRAY_BASE,
+    GIVE_WAY,
     GUESTS,
     LANE_BYTES,
     LAYER_TIMES,
@@ -74,6 +75,7 @@ def advance(crew: int, index: int, until_ns: int, _: int) -> int:
     while atomic_read(lane + CLAIM) >> STEP_SHIFT < lane[STEP_COUNT]:
         if atomic_read(lane + STATUS) or atomic_read(lane + PAUSE):
             break
+        _give_way(lane)
         if _run_one_item(lane, lane, index & 1, 1):
             done, waits = done + 1, 0
             if done % ITEMS_PER_CLOCK_READ == 0 and clock_ns() > until_ns:
@@ -142,6 +144,7 @@ def _visit(host: Ints, lane: Ints, from_back: int) -> None:
     start, waits = clock_ns(), 0
     if atomic_read(host + OPEN):
         while atomic_read(host + OPEN) and not atomic_read(lane + PAUSE):
+            _give_way(lane)
             # A step of one item is left to the owner, whose cache holds its input.
             waits = 0 if _run_one_item(host, lane, from_back, 2) else _wait(waits)
         atomic_add(host + ASSISTED_NS, clock_ns() - start)
@@ -189,6 +192,14 @@ def _charge(host: Ints, index: int) -> None:
         times = typed(typed(host[LAYER_TIMES], np.int64)[ARRAY_DATA_WORD], np.int64)
         times[_step(host, index)[STEP_LAYER]] += now - host[MARK_NS]
         host[MARK_NS] = now
+
+
+@inline
+def _give_way(lane: Ints) -> None:
+    times = atomic_read(lane + GIVE_WAY)
+    if times > 0:
+        atomic_write(lane + GIVE_WAY, times - 1)
+        yield_core()
 
 
 @inline

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -40,13 +41,10 @@ class AlongAxis(NativeWorkload):
         length, inner = self.extents(x.shape, self.attributes["axis"] % len(x.shape))
         if any(each and each.count != length for each in (scale, bias)):
             raise ModelError(f"its scale and bias must have {length} values each")
-        lanes = self.target.lanes
-        pieces = -(-length // (_ROW_PIECE if inner == 1 else _COLUMN_PIECE))
-        piece = -(-length // pieces)
-        tasks = x.count // (length * inner) * -(-inner // lanes) * pieces
-        items, chunk = split(tasks, min(2 * piece, 10) + piece * (0.5 if inner == 1 else 4))
-        summaries = tape.allocate((tasks, 2, lanes), FLOAT) if pieces > 1 else None
-        for phase in (SUMMARIZE, APPLY) if pieces > 1 else (WHOLE,):
+        items, phases = _divide(x.count, length, inner, self.target.lanes)
+        shape = phases[0].tasks, 2, self.target.lanes
+        summaries = tape.allocate(shape, FLOAT) if len(phases) > 1 else None
+        for lines in phases:
             tape.emit(
                 self.kernel,
                 items,
@@ -56,7 +54,7 @@ class AlongAxis(NativeWorkload):
                 bias=bias,
                 summaries=summaries,
                 epsilon=self.attributes.get("epsilon", 0.0),
-                lines=Lines(length, inner, piece, pieces, tasks, chunk, phase),
+                lines=lines,
             )
         tape.count(5 * x.count, 2 * x.nbytes)
         return y
@@ -64,6 +62,17 @@ class AlongAxis(NativeWorkload):
     def extents(self, shape: tuple[int, ...], axis: int) -> tuple[int, int]:
         """The length of a line, and the distance between its elements."""
         return shape[axis], math.prod(shape[axis + 1 :])
+
+
+@functools.lru_cache(maxsize=16)
+def _divide(count: int, length: int, inner: int, lanes: int) -> tuple[int, list[Lines]]:
+    """The items, and a step for each phase: long lines are summarized in pieces first."""
+    pieces = -(-length // (_ROW_PIECE if inner == 1 else _COLUMN_PIECE))
+    piece = -(-length // pieces)
+    tasks = count // (length * inner) * -(-inner // lanes) * pieces
+    items, chunk = split(tasks, min(2 * piece, 10) + piece * (0.5 if inner == 1 else 4))
+    phases = (SUMMARIZE, APPLY) if pieces > 1 else (WHOLE,)
+    return items, [Lines(length, inner, piece, pieces, tasks, chunk, phase) for phase in phases]
 
 
 class OverTrailingAxes(AlongAxis):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -110,7 +109,6 @@ def _spread(values: Array, target: Array) -> None:
         target[:, whole, ..., :rest] = values[..., whole * width :]
 
 
-@functools.lru_cache(maxsize=256)
 def divide(
     panels: Panels, rows: int, products: int, y_stride: int, staged: float = 0
 ) -> tuple[int, Sweep]:

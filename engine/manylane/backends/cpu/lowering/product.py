@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from manylane.backends.cpu.lowering.bounds import UNBOUNDED
 from manylane.backends.cpu.lowering.panels import Panels, ceil, choose_tile, divide, pack
 from manylane.backends.cpu.machine.kernel import Kernel
-from manylane.backends.cpu.products import Matrices
+from manylane.backends.cpu.products import Matrices, Sweep
 from manylane.backends.cpu.tape import Operand, Tape
 from manylane.backends.cpu.workload import NativeWorkload
 from manylane.graph import Array
@@ -69,19 +70,32 @@ def emit_products(
     """
     if not (groups and rows and panels.columns):
         return
-    block_rows, shape = divide(panels, rows, groups, strides[1])
-    blocks = ceil(rows, block_rows)
+    items, layout, shape = _arrange(panels, groups, rows, strides, distances)
     x, weights, y, residual = operands
     tape.emit(
         kernel,
-        groups * blocks * shape.panel_blocks,
+        items,
         x=x,
         x_offsets=x_offsets,
         weights=weights,
         residual=residual,
         y=y,
-        layout=Matrices(rows, block_rows, blocks, strides[0], *distances),
+        layout=layout,
         shape=shape,
         low=bounds[0],
         high=bounds[1],
     )
+
+
+@functools.lru_cache(maxsize=64)  # a network's blocks repeat their shapes
+def _arrange(
+    panels: Panels,
+    groups: int,
+    rows: int,
+    strides: tuple[int, int],
+    distances: tuple[int, int, int],
+) -> tuple[int, Matrices, Sweep]:
+    block_rows, shape = divide(panels, rows, groups, strides[1])
+    blocks = ceil(rows, block_rows)
+    layout = Matrices(rows, block_rows, blocks, strides[0], *distances)
+    return groups * blocks * shape.panel_blocks, layout, shape

@@ -17,4 +17,4 @@ class Reshape(NativeWorkload):
         return True
 
     def plan(self, tape: Tape, *inputs: Any) -> Operand:
-        return inputs[0].view(self.shapes(*inputs)[0])
+        return inputs[0].view(self.output_shape(tape, inputs))

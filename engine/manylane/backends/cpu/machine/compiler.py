@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -82,6 +83,8 @@ def _optimize(module: Any, machine: Any) -> Any:
 def main() -> None:
     # Numba would also generate code to run each function here, which doubles the time.
     codegen.JITCodeLibrary._finalize_specific = lambda _: None
+    codegen.JITCPUCodegen.set_env = lambda *_: None
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the application has gone, leave quietly
     gc.set_threshold(100_000)  # typing makes millions of objects, nearly all of which stay
     for option in _LLVM_OPTIONS:
         binding.set_option("manylane", option)
