@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from manylane.backends import cpu
+from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.cli import demo
 from tests import zoo
 
@@ -30,9 +30,10 @@ def test_the_demo_names_the_extra_that_it_needs(manylane, monkeypatch):
 
 
 def test_warm(manylane, monkeypatch):
-    calls = []
-    monkeypatch.setattr(cpu, "warm", lambda: calls.append("common"))
+    loaded, load = set(), Kernel.load
+    monkeypatch.setattr(Kernel, "load", lambda kernel: (loaded.add(kernel.name), load(kernel)))
+    common = {"product.windows", "depthwise.depthwise", "winograd.whole", "attention.attention"}
     assert manylane("warm small.onnx --json").json["warmed"][0]["model"] == "small.onnx"
-    assert calls == []
+    assert "product.matrices" in loaded and not common <= loaded
     assert "ready after" in manylane("warm").out
-    assert calls == ["common"]
+    assert common <= loaded
