@@ -24,12 +24,16 @@ def text(*strings):
 
 
 def test_too_many_kernels_are_refused_before_any_is_compiled():
+    seeds = iter(range(1000))  # or equal layers would be merged
+
     def build(g, x):
         return [
-            g.Conv(x, noise(2, 1, 1, taps), group=2, strides=(1, stride), dilations=(1, dilation))
-            for taps in range(2, 22)
-            for stride in range(1, 5)
-            for dilation in range(1, 5)
+            activate(
+                g.Conv(x, noise(2, 1, 1, taps, seed=next(seeds)), group=2, strides=(1, stride))
+            )
+            for taps in range(2, 32)
+            for stride in range(1, 4)
+            for activate in (g.Sigmoid, g.Tanh, g.HardSwish)
         ]
 
     with (
