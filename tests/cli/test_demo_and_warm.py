@@ -34,6 +34,6 @@ def test_warm(manylane, monkeypatch):
     monkeypatch.setattr(Kernel, "load", lambda kernel: (loaded.add(kernel.name), load(kernel)))
     common = {"product.windows", "depthwise.depthwise", "winograd.whole", "attention.attention"}
     assert manylane("warm small.onnx --json").json["warmed"][0]["model"] == "small.onnx"
-    assert "tape.advance" in loaded and not common & loaded
+    assert "copy.copy" in loaded and not common & loaded
     assert "ready after" in manylane("warm").out
     assert common <= loaded
