@@ -4,7 +4,8 @@ import pytest
 from manylane.backends.reference import ReferenceBackend
 from manylane.builder import GraphBuilder
 from manylane.errors import ModelError, UsageError
-from manylane.optimizer import folding, optimize
+from manylane.operators import allowance
+from manylane.optimizer import optimize
 from tests.optimizer.helpers import (
     assert_same,
     built,
@@ -73,7 +74,7 @@ def test_a_big_fill_is_not_materialised_unless_it_is_a_weight(b):
 
 
 def test_folding_stops_when_its_allowance_is_spent(b, monkeypatch):
-    monkeypatch.setattr(folding, "MAX_FOLDED_BYTES", 1024)
+    monkeypatch.setattr(allowance, "MAX_FOLDED_BYTES", 1024)
     y = b.constant(weights(256))
     for _ in range(20):
         y = b.add("Sin", y)

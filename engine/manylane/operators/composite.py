@@ -21,6 +21,7 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Layer, Tensor, Unknown
 from manylane.operators.application import blame, check_arguments, make_layer
 from manylane.operators.definition import Meaning, Operator
+from manylane.operators.foresight import Foresight
 
 Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
 Results: TypeAlias = tuple[Tensor | None, ...]
@@ -33,9 +34,12 @@ class Emitter:
     and an int, or a list of ints, a constant of int64.
     """
 
-    def __init__(self, name: str, outputs: Sequence[str], certain: bool) -> None:
+    def __init__(
+        self, name: str, outputs: Sequence[str], certain: bool, foresight: Foresight
+    ) -> None:
         self.layers: list[Layer] = []
         self._name, self._outputs, self._certain = name, outputs, certain
+        self._foresight = foresight
 
     def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> Tensor:
         return self.several(1, op, *inputs, **attributes)[0]
@@ -49,7 +53,12 @@ class Emitter:
         )
         layer.sources = (self._name,)
         self.layers.append(layer)
+        self._foresight.note(layer)
         return layer.outputs
+
+    def value(self, x: Tensor) -> Array | None:
+        """The value of a constant, or of a tensor that layers compute from constants alone."""
+        return self._foresight.value(x)
 
     def wants(self, slot: int) -> bool:
         """Whether the model asks for an optional output."""
@@ -101,11 +110,12 @@ def expand(
     attributes: Mapping[str, Any],
     *,
     outputs: Sequence[str],
+    foresight: Foresight,
     name: str = "",
     certain: bool = True,
 ) -> tuple[list[Layer], list[Tensor | None]]:
     """The layers that stand for a composite, and a tensor for each of `outputs` that has a name."""
-    definition, emit = COMPOSITES[op], Emitter(name, outputs, certain)
+    definition, emit = COMPOSITES[op], Emitter(name, outputs, certain, foresight)
     node = Layer(op, list(inputs), [], definition.defaults | dict(attributes), name)
     while node.inputs and node.inputs[-1] is None:
         node.inputs.pop()

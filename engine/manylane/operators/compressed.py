@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from manylane.errors import ModelError
+from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.composite import Emitter, Results, composite
@@ -25,6 +25,12 @@ def _codes(packed: Array, bits: int) -> Array:
         raise ModelError(f"packed values are {packed.dtype}, and must be uint8")
     fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return fields.reshape(*packed.shape[:-1], -1)
+
+
+def _weight(emit: Emitter, x: Tensor) -> Array:
+    if (value := emit.value(x)) is None:
+        raise UnsupportedError(f"the packed weight {x.name!r}, which is not a constant")
+    return value
 
 
 @composite("com.microsoft.MatMulNBits")
@@ -49,14 +55,14 @@ def matmul_n_bits(
     count = -(-K // block_size)
     if packed.size != N * count * block_size * bits // 8 or scales.size != N * count:
         raise ModelError(f"its weights and scales do not fit K={K}, N={N} and their block size")
-    block = np.arange(K) // block_size if blocks is None else blocks.array[:K]
-    weights = _codes(packed.array.reshape(N, -1), bits)[:, :K].astype(np.float32)
+    block = np.arange(K) // block_size if blocks is None else _weight(emit, blocks)[:K]
+    weights = _codes(_weight(emit, packed).reshape(N, -1), bits)[:, :K].astype(np.float32)
     if zero_points is None:
         weights -= 1 << (bits - 1)
     else:
-        zeros = zero_points.array.reshape(N, -1)
+        zeros = _weight(emit, zero_points).reshape(N, -1)
         weights -= (_codes(zeros, bits) if zeros.dtype == np.uint8 else widen(zeros))[:, block]
-    weights *= widen(scales.array).reshape(N, count)[:, block]
+    weights *= widen(_weight(emit, scales)).reshape(N, count)[:, block]
     return emit.add(emit("MatMul", x, np.ascontiguousarray(weights.T, x.dtype)), bias)
 
 
@@ -77,9 +83,9 @@ def matmul_bnb4(
     expect_positive(K=K, N=N, block_size=block_size)
     if packed.size != -(-N * K // 2) or maxima.size != -(-N * K // block_size):
         raise ModelError(f"its weights and scales do not fit K={K}, N={N} and their block size")
-    highest_first = _codes(packed.array.reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
+    highest_first = _codes(_weight(emit, packed).reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
     weights = (_normal_float4() if quant_type else _FLOAT4).astype(np.float32)[highest_first]
-    weights *= widen(maxima.array).ravel()[np.arange(N * K) // block_size]
+    weights *= widen(_weight(emit, maxima)).ravel()[np.arange(N * K) // block_size]
     return emit("MatMul", x, np.ascontiguousarray(weights.reshape(N, K).T, x.dtype))
 
 
@@ -104,14 +110,18 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Tensor:
     expect_positive(block_size=block_size)
-    codes, zeros = table.array, np.zeros(scales.array.shape, np.float32)
+    codes, zeros = _weight(emit, table), np.zeros(_weight(emit, scales).shape, np.float32)
     if table.dtype == np.uint8:
         codes, zeros = _codes(codes, bits), zeros + (1 << (bits - 1))
     if zero_points is not None:
-        zeros = _codes(zero_points.array, bits) if table.dtype == np.uint8 else zero_points.array
+        zeros = (
+            _codes(_weight(emit, zero_points), bits)
+            if table.dtype == np.uint8
+            else _weight(emit, zero_points)
+        )
     block = np.arange(codes.shape[quantize_axis]) // block_size
     values = codes.astype(np.float32) - zeros.astype(np.float32).take(block, quantize_axis)
-    values *= widen(scales.array).take(block, quantize_axis)
+    values *= widen(_weight(emit, scales)).take(block, quantize_axis)
     return emit("Gather", values.astype(scales.dtype, copy=False), indices, axis=gather_axis)
 
 
@@ -136,8 +146,10 @@ def dynamic_quantize_lstm(
         if len(usual) != 5 or scale is None or zero is None:
             raise ModelError("the scales and zero points of W and R are required")
         per_row = (int(expect_rank(codes, "a weight", 3)[0]), -1, 1)
-        values = np.ascontiguousarray(codes.array.swapaxes(1, 2), np.float32)
-        return (values - zero.array.reshape(per_row)) * scale.array.reshape(per_row)
+        values = np.ascontiguousarray(_weight(emit, codes).swapaxes(1, 2), np.float32)
+        return (values - _weight(emit, zero).reshape(per_row)) * _weight(emit, scale).reshape(
+            per_row
+        )
 
     outputs = emit.several(
         3,

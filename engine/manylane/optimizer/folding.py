@@ -2,49 +2,42 @@
 
 from __future__ import annotations
 
-import math
-
 from manylane.errors import ModelError
 from manylane.graph import Graph, Layer, Tensor, subgraphs
-from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS
-from manylane.operators import OPERATORS, blame, compute, infer
+from manylane.limits import MAX_FOLDED_BYTES
+from manylane.operators import infer
+from manylane.operators.allowance import Allowance
+from manylane.operators.symbolic import evaluate_symbolically
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.families import WEIGHTED
 from manylane.optimizer.quantized import integer_operands, move_quantized_constant
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, first_of, scalar
-from manylane.optimizer.shapes import evaluate_symbolically
+from manylane.optimizer.rewriter import Replacement, Rewriter, first_of, scalar
 
 _REPEATERS = ("ConstantOfShape", "Expand", "Tile")
-_WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
 _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""
 
 
 def fold(graph: Graph) -> None:
     """Infers every shape anew, and folds as it goes, since each feeds the other. Subgraphs too."""
-    _Folding(graph, _Allowance(graph), certain=True).run()
-
-
-class _Allowance:
-    """Bounds the bytes and the arithmetic that all the folding of a model may take."""
-
-    def __init__(self, graph: Graph) -> None:
-        tensors = {t for each in graph.walk() for layer in each.layers for t in layer.operands}
-        weights = sum(tensor.value.nbytes for tensor in tensors if tensor.value is not None)
-        self.bytes = 4 * (MAX_FOLDED_BYTES + weights)
-        self.operations = MAX_FOLDED_OPERATIONS
+    allowance = Allowance()
+    allowance.grant(t for each in graph.walk() for layer in each.layers for t in layer.operands)
+    _Folding(graph, allowance, certain=True).run()
 
 
 class _Folding:
     """`certain` is false for a subgraph: it may never run, so what fails in it is no error yet."""
 
-    def __init__(self, graph: Graph, allowance: _Allowance, *, certain: bool) -> None:
+    def __init__(self, graph: Graph, allowance: Allowance, *, certain: bool) -> None:
         self._graph, self._allowance, self._certain = graph, allowance, certain
         self._integer_operands: set[Tensor] = set()
         self._weights: set[Tensor] = set()
         self._survey(graph)
         self._simplify = first_of(
-            move_quantized_constant, evaluate_symbolically, *SIMPLIFICATIONS, Duplicates()
+            move_quantized_constant,
+            lambda _, layer: evaluate_symbolically(layer),
+            *SIMPLIFICATIONS,
+            Duplicates(),
         )
 
     def run(self) -> None:
@@ -78,55 +71,10 @@ class _Folding:
         return constants or self._simplify(rewriter, layer)
 
     def _compute(self, layer: Layer) -> list[Tensor] | None:
-        if not self._is_foldable(layer):
+        if layer.op == "DequantizeLinear" and layer.output in self._integer_operands:
             return None
-        room = self._room(layer)
-        if sum(map(_expected_bytes, layer.outputs)) > room:
-            return None
-        if (operations := _operations(layer)) > self._allowance.operations:
-            return None
-        self._allowance.operations -= operations
-        values = [None if tensor is None else tensor.value for tensor in layer.inputs]
-        with blame(layer, ModelError):
-            results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
-        size = sum(result.nbytes for result in results)
-        self._allowance.bytes -= size
-        if size > room:
-            return None
-        return [constant(r, name=t.name) for r, t in zip(results, layer.outputs, strict=True)]
-
-    def _is_foldable(self, layer: Layer) -> bool:
-        return (
-            all(tensor.value is not None for tensor in layer.operands)
-            and all(tensor.kind == "tensor" for tensor in layer.outputs)
-            and OPERATORS[layer.op].pure
-            and not subgraphs(layer)
-            and not (layer.op == "DequantizeLinear" and layer.output in self._integer_operands)
-        )
-
-    def _room(self, layer: Layer) -> int:
         repeats = layer.op in _REPEATERS and layer.output not in self._weights
-        growth = _MAX_REPEATED_BYTES if repeats else MAX_FOLDED_BYTES
-        given = sum(tensor.array.nbytes for tensor in layer.operands)
-        # Widening half-precision weights always fits.
-        return min(given * (2 if layer.op == "Cast" else 1) + growth, self._allowance.bytes)
-
-
-def _expected_bytes(tensor: Tensor) -> int:
-    known = [dim for dim in tensor.shape or () if isinstance(dim, int)]
-    return math.prod(known) * tensor.dtype.itemsize
-
-
-def _operations(layer: Layer) -> int:
-    """An upper bound, for the layers whose work can far outgrow their bytes."""
-    sizes = [tensor.array.size for tensor in layer.operands]
-    results = _expected_bytes(layer.outputs[0]) // layer.outputs[0].dtype.itemsize
-    if layer.op in ("Gemm", "MatMul", "MatMulInteger"):
-        depth = max(layer.operand(0).array.shape[-2 if layer.op == "Gemm" else -1 :])
-        return results * depth
-    if layer.op == "Einsum":
-        return math.prod(sizes)
-    return results * max(sizes) if layer.op in _WINDOWED else 0
+        return self._allowance.fold(layer, _MAX_REPEATED_BYTES if repeats else MAX_FOLDED_BYTES)
 
 
 def _infer_again(layer: Layer) -> None:

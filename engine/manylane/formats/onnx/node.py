@@ -13,6 +13,7 @@ from manylane.errors import ModelError
 from manylane.graph import Layer, Tensor
 from manylane.operators import make_layer
 from manylane.operators.composite import COMPOSITES, expand
+from manylane.operators.foresight import Foresight
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Node:
     attributes: dict[str, Any]
     layers: list[Layer]
     certain: bool
+    foresight: Foresight
 
     def input(self, slot: int) -> Tensor | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
@@ -72,6 +74,7 @@ class Node:
                 self.inputs,
                 self.attributes,
                 outputs=self.outputs,
+                foresight=self.foresight,
                 name=self.name,
                 certain=self.certain,
             )
@@ -91,6 +94,7 @@ class Node:
         layer = make_layer(op, inputs, attributes, outputs=outputs, name=name, certain=self.certain)
         layer.sources = (self.name,)
         self.layers.append(layer)
+        self.foresight.note(layer)
         return layer
 
     def __str__(self) -> str:

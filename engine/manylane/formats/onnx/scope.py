@@ -31,6 +31,7 @@ from manylane.formats.onnx.values import Decoder
 from manylane.graph import Array, Graph, Layer, Tensor
 from manylane.operators import blame, make_layer
 from manylane.operators.application import MISFITS
+from manylane.operators.foresight import Foresight
 
 _CONSTANT_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -41,6 +42,7 @@ class Model:
 
     decoder: Decoder
     functions: Functions
+    foresight: Foresight = field(default_factory=Foresight)
     node_count: int = 0
 
 
@@ -90,6 +92,7 @@ class Scope:
                 tensor.name = name
             else:
                 self.layers.append(make_layer("Identity", [tensor], outputs=[name], name=name))
+                self.model.foresight.note(self.layers[-1])
                 tensor = self.layers[-1].output
             outputs.append(tensor)
         return outputs
@@ -112,7 +115,10 @@ class Scope:
         tensor = self.outer._find(name)
         if tensor is None or tensor.value is not None:
             return tensor
-        return self.captured.setdefault(tensor, replace(tensor))
+        if tensor not in self.captured:
+            self.captured[tensor] = replace(tensor)
+            self.model.foresight.note_same(self.captured[tensor], tensor)
+        return self.captured[tensor]
 
     def _import_nodes(self, nodes: Sequence[NodeProto]) -> None:
         self.model.node_count += len(nodes)
@@ -143,7 +149,17 @@ class Scope:
             outputs.pop()
         outputs = [each and self.prefix + each for each in outputs]
         attributes = self._attributes(proto)
-        node = Node(op, version, name, inputs, outputs, attributes, self.layers, self.certain)
+        node = Node(
+            op,
+            version,
+            name,
+            inputs,
+            outputs,
+            attributes,
+            self.layers,
+            self.certain,
+            self.model.foresight,
+        )
         for step in steps:
             step(node)
         if op in CONTROL_FLOW:

@@ -89,9 +89,8 @@ def _cast_like(node: Node) -> None:
 def _dropout(node: Node) -> None:
     x, training = node.operand(0), node.input(2)
     node.attributes.pop("ratio", None)  # before opset 12 it could not train
-    if len(node.outputs) == 1 and (
-        training is None or (training.value is not None and not training.value.any())
-    ):
+    trains = np.False_ if training is None else node.foresight.value(training)
+    if len(node.outputs) == 1 and trains is not None and not trains.any():
         node.become("Identity", x)
 
 
@@ -141,7 +140,8 @@ def _upsample(node: Node) -> None:
     node.move_to_input("scales", 1, np.float32)
     x, scales, mode = node.operand(0), node.operand(1), node.attributes.get("mode", "nearest")
     settings = {"coordinate_transformation_mode": "asymmetric", "mode": mode.removeprefix("bi")}
-    may_shrink = node.op == "Resize" and (scales.value is None or (scales.value < 1).any())
+    factors = node.foresight.value(scales)
+    may_shrink = node.op == "Resize" and (factors is None or (factors < 1).any())
     if mode == "nearest" and may_shrink:
         # Positions were rounded up on axes that shrink, and down on axes that grow.
         one = node.constant(1, np.float32)

@@ -1,0 +1,136 @@
+"""The meaning of the operators that do arithmetic on shapes, with symbols among the elements."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from manylane.graph import Array, Dim, Layer, Tensor, Unknown, dims
+from manylane.operators.application import MISFITS, compute
+from manylane.operators.definition import OPERATORS
+
+_MAX_ELEMENTS = 128
+_INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
+_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_MOVES = (*_RESHAPES, "Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
+
+
+def evaluate_symbolically(layer: Layer) -> list[Tensor] | None:
+    """Sets `symbolic` on what is computed from shapes. What is all numbers becomes a constant."""
+    if layer.op in ("Shape", "Size"):
+        results = [_measure(layer)]
+    elif any(tensor.symbolic is not None for tensor in layer.operands):
+        if any(tensor.size > _MAX_ELEMENTS for tensor in layer.outputs):
+            return None
+        results = _evaluate(layer)
+    else:
+        return None
+    if not any(isinstance(each, dims.Expr) for result in results for each in result.flat):
+        return [_numbers(*pair) for pair in zip(results, layer.outputs, strict=False)]
+    for result, tensor in zip(results, layer.outputs, strict=False):
+        if tensor.dtype in _INDEX_TYPES:
+            tensor.symbolic = result
+    return None
+
+
+def objects(values: Sequence[Dim]) -> Array:
+    return np.array(values, object)
+
+
+def _measure(layer: Layer) -> Array:
+    if layer.op == "Size":
+        return np.array(layer.operand(0).size, object)
+    return objects(layer.operand(0).dims[layer.attributes["start"] : layer.attributes["end"]])
+
+
+def _evaluate(layer: Layer) -> list[Array]:
+    try:
+        if layer.op in _MOVES:
+            return _move(layer)
+        operands = [_elements(tensor) for tensor in layer.operands]
+        if layer.op == "ReduceProd" and layer.output.size == 1:
+            product = math.prod(operands[0].flat)
+            return [objects([_bounded(product)]).reshape(layer.output.dims)]
+        if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
+            return operands
+        if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
+            function = np.frompyfunc(_ARITHMETIC[layer.op], len(operands), 1)
+            return [np.asarray(np.frompyfunc(_bounded, 1, 1)(function(*operands)), object)]
+    except MISFITS as error:
+        raise Unknown from error
+    raise Unknown
+
+
+def _bounded(value: Dim) -> Dim:
+    """A run's integers wrap around, where Python's would grow with each squaring."""
+    factors = value.terms.values() if isinstance(value, dims.Expr) else [value]
+    if any(not -(1 << 63) <= factor < 1 << 63 for factor in factors):
+        raise Unknown
+    return value
+
+
+def _move(layer: Layer) -> list[Array]:
+    """Runs the operator on the positions of the elements, and looks the elements up afterwards."""
+    count = len(layer.inputs) if layer.op == "Concat" else 1
+    table: list[Dim] = []
+    values: list[Array | None] = []
+    for tensor in layer.operands[:count]:
+        elements = _elements(tensor)
+        values.append(len(table) + np.arange(elements.size).reshape(elements.shape))
+        table += elements.flat
+    values += [None if tensor is None else tensor.array for tensor in layer.inputs[count:]]
+    positions = compute(OPERATORS[layer.op], values, layer.attributes)
+    return [objects(table)[each.ravel()].reshape(each.shape) for each in positions]
+
+
+def _elements(tensor: Tensor) -> Array:
+    if tensor.dtype.kind not in "ib" or tensor.size > _MAX_ELEMENTS:
+        raise Unknown
+    return tensor.array.astype(object) if tensor.symbolic is None else tensor.symbolic
+
+
+def _numbers(values: Array, like: Tensor) -> Tensor:
+    try:
+        return Tensor.constant(values.astype(like.dtype), like.name)
+    except OverflowError:
+        raise Unknown from None
+
+
+def _of_nonnegative(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
+    """Python and ONNX round a quotient the same way only if no sign is involved."""
+
+    def checked(a: Dim, b: Dim) -> Dim:
+        if not (dims.nonnegative(a) and dims.nonnegative(b)):
+            raise Unknown
+        return function(a, b)
+
+    return checked
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    if a == b or dims.nonnegative(a - b - 1) or dims.nonnegative(b - a - 1):
+        return a == b
+    raise Unknown
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Div": _of_nonnegative(operator.floordiv),
+    "Equal": _equal,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Max": lambda *values: functools.reduce(dims.maximum, values),
+    "Min": lambda *values: functools.reduce(dims.minimum, values),
+    "Mod": _of_nonnegative(lambda a, b: a - a // b * b),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Sub": operator.sub,
+    "Where": lambda condition, a, b: a if condition else b,
+}
