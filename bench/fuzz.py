@@ -1,9 +1,9 @@
-"""Loads and runs damaged copies of models. Each must give a result or a `ManylaneError`.
+"""Loads and runs damaged copies of models. Each must give a result or be refused.
 
     python bench/fuzz.py --count 20000 models/*.onnx models/*.tflite
 
-A crash, a hang, any other exception, a kernel that does not compile, and a result that depends on
-an earlier run are failures. Each is printed with the arguments that repeat it. Smaller files are
+A crash, a hang, an `InternalError`, an exception that is not Manylane's, and a result that depends
+on an earlier run are failures. Each is printed with the arguments that repeat it. Smaller files are
 picked more often.
 """
 
@@ -89,7 +89,8 @@ def attempt(runtime: ml.Runtime, model: bytes, rng: Random) -> str:
         finally:
             network.unload_blocking()
     except ml.ManylaneError as error:
-        if type(error) is ml.ManylaneError:  # Only the kernel compiler raises the base class.
+        # The base class means that the kernel compiler cannot be used at all.
+        if type(error) in (ml.InternalError, ml.ManylaneError):
             raise
         return "timed out" if isinstance(error, ml.DeadlineError) else outcome
     return "ran"

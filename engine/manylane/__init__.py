@@ -4,6 +4,7 @@ from manylane.builder import GraphBuilder
 from manylane.errors import (
     DeadlineError,
     InputError,
+    InternalError,
     ManylaneError,
     ModelError,
     OverloadedError,
@@ -24,6 +25,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "InputError",
+    "InternalError",
     "LayerInfo",
     "ManylaneError",
     "MemorySource",

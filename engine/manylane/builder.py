@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias, overload
 
@@ -35,7 +35,7 @@ class GraphBuilder:
         if not isinstance(name, str) or not name or name in self._inputs:
             raise UsageError(f"an input needs a name of its own, and {name!r} is not one")
         with blame(f"input {name!r}", ModelError):
-            if isinstance(shape, str):
+            if isinstance(shape, str) or not isinstance(shape, Iterable):
                 raise ModelError(f"its shape is {shape!r}, and must be a tuple")
             sizes = tuple(_dimension(name, axis, size) for axis, size in enumerate(shape))
             tensor = Tensor(name, _element_type(dtype), sizes)
@@ -47,7 +47,10 @@ class GraphBuilder:
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A copy of `value`, which layers can share. Python's floats become float32."""
         with blame("a constant", ModelError):
-            array = np.array(value, dtype)
+            try:
+                array = np.array(value, dtype)
+            except (OverflowError, TypeError, ValueError) as error:
+                raise ModelError(f"NumPy makes no array of it: {error}") from error
             if dtype is None and array.dtype == np.float64 and not hasattr(value, "dtype"):
                 array = array.astype(np.float32)
             array = array.astype(_element_type(array.dtype), copy=False)
@@ -130,7 +133,10 @@ def _dimension(name: str, axis: int, size: object) -> Dim:
 
 
 def _element_type(dtype: DTypeLike) -> DType:
-    result = np.dtype(dtype)
+    try:
+        result = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{dtype!r} is not an element type") from error
     return np.dtype(object) if result.kind == "U" else result.newbyteorder("=")
 
 

@@ -27,3 +27,7 @@ class OverloadedError(ManylaneError):
 
 class DeadlineError(ManylaneError, TimeoutError):
     """The request's timeout passed before it had finished."""
+
+
+class InternalError(ManylaneError):
+    """A bug in the engine. Its `__cause__` is the exception that gave it away, if there was one."""

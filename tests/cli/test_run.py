@@ -148,3 +148,10 @@ def test_any_output_can_be_saved(tmp_path):
     write_arrays(tmp_path / "out.npz", plain_arrays(values))
     saved = {name: array.tolist() for name, array in read_arrays(tmp_path / "out.npz").items()}
     assert saved == {"file": X.tolist(), "scores/0/cat": 0.5, "label": ["é"]}
+
+
+@pytest.mark.parametrize("command", ["run", "inspect"])
+def test_a_bug_is_called_one(manylane, monkeypatch, command):
+    monkeypatch.setattr("manylane.optimizer.driver.fold", lambda _: {}["oops"])
+    result = manylane(f"{command} small.onnx")
+    assert result.code == 1 and "Internal error" in result.err and "KeyError: 'oops'" in result.err

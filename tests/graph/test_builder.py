@@ -53,7 +53,7 @@ MISTAKES = {
     "axis is missing": (ml.ModelError, lambda b, x: b.add("Concat", x, x)),
     "2 outputs": (ml.ModelError, lambda b, x: b.add("Relu", x, outputs=2)),
     "outputs is": (ml.UsageError, lambda b, x: b.add("Relu", x, outputs="y")),
-    "not understood": (ml.ModelError, lambda b, x: b.add("Cast", x, to="real")),
+    "not an element type": (ml.ModelError, lambda b, x: b.add("Cast", x, to="real")),
     "numbers or strings": (ml.ModelError, lambda b, x: b.constant({})),
     "negative": (ml.ModelError, lambda b, x: b.input("z", np.float32, (-1,))),
     "not a size": (ml.ModelError, lambda b, x: b.input("z", np.float32, (1.5,))),

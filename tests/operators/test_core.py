@@ -144,7 +144,7 @@ def test_arguments_that_do_not_fit_are_refused(op, others, attributes):
 @pytest.mark.parametrize("op", ["Gather", "GatherElements", "GatherND"])
 @pytest.mark.parametrize("index", [3, -4])
 def test_a_bad_index_is_named_with_its_range(op, index):
-    with pytest.raises(IndexError, match=rf"index {index} is out of range \[-3, 2\]"):
+    with pytest.raises(ModelError, match=rf"index {index} is out of range \[-3, 2\]"):
         apply(op, np.ones(3), [index])
 
 

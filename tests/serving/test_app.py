@@ -269,3 +269,13 @@ async def test_it_can_be_mounted_and_closes_only_its_own_runtime(folder):
         assert refusal(response) == (503, "the runtime is closed")
     with pytest.raises(ml.UsageError, match="is not a folder"):
         create_app(folder / "linear.onnx")
+
+
+@pytest.mark.parametrize("broken", ["library.Ports", "ports.Ports.bind"])
+async def test_a_bug_in_a_load_or_a_run_is_logged_and_not_shown(
+    connect, monkeypatch, caplog, broken
+):
+    monkeypatch.setattr(f"manylane.runtime.{broken}", lambda *_: {}["secret"])
+    status, message = refusal(await (await connect()).infer())
+    assert status == 500 and "internal error" in message and "secret" not in message
+    assert "KeyError: 'secret'" in caplog.text

@@ -11,7 +11,7 @@ import typer
 
 from manylane.cli import demo, inspect, report, run, serve, warm
 from manylane.cli.terminal import ExitCode, say
-from manylane.errors import ManylaneError, UsageError
+from manylane.errors import InternalError, ManylaneError, UsageError
 
 app = typer.Typer(
     help="Run, inspect and profile ONNX and TFLite models.",
@@ -33,6 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every script.
     try:
         app(arguments, prog_name="manylane")
+    except InternalError as error:
+        say(f"Internal error: {error}")
+        say("The fault is Manylane's, not yours. Please report it, with the model if you can.")
+        sys.exit(ExitCode.FAILED)
     except ManylaneError as error:
         say(f"Error: {error}")
         sys.exit(ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED)

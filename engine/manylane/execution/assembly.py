@@ -14,6 +14,7 @@ from manylane.backends.cpu.machine.target import current_target
 from manylane.backends.cpu.tape import Operand, Tape, known
 from manylane.backends.cpu.workload import NativeWorkload
 from manylane.backends.interface import Backend
+from manylane.backends.third_party import create_workload
 from manylane.errors import ModelError
 from manylane.execution import block
 from manylane.execution.block import Action, Block, Observer, Stage
@@ -159,10 +160,8 @@ class Assembler:
         return Recipe(nodes, number.contents, results)
 
     def _workload(self, layer: Layer) -> Any:
-        inputs = [tensor.info if tensor else None for tensor in layer.inputs]
-        outputs = [tensor.info for tensor in layer.outputs]
         with blame(layer, ModelError):
-            return self._backends[layer.backend or ""].create_workload(layer, inputs, outputs)
+            return create_workload(self._backends[layer.backend or ""], layer)
 
     def _native(self, layer: Layer) -> NativeWorkload:
         workload: NativeWorkload = self._workload(layer)

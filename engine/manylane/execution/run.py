@@ -16,7 +16,7 @@ from manylane.execution.crew import Lane, routines
 from manylane.execution.plan import Plan
 from manylane.execution.segment import Segment
 from manylane.graph import Array, LayerInfo, TensorInfo, Value
-from manylane.operators.application import MISFITS
+from manylane.operators import blame
 
 _SET_UP_AT = 8 * POSITION
 
@@ -165,10 +165,8 @@ class Run:
 
     def _wrap(self, wrappers: Mapping[int, Callable[[Array], Value]]) -> None:
         for slot, wrap in wrappers.items():
-            try:
+            with blame(f"output {self._program.outputs[slot].name!r}", InputError):
                 self.outputs[slot] = wrap(self.outputs[slot])
-            except MISFITS as error:
-                raise InputError(f"output {self._program.outputs[slot].name!r}: {error}") from error
 
     def _hand_over(self, slot: int, value: Value) -> Value:
         """A block's output may be a view of an input or a weight, or appear twice."""

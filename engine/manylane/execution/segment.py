@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from manylane.backends.cpu.machine.kernel import Kernel
 from manylane.backends.cpu.tape import Operand, Tape
-from manylane.errors import InputError, ModelError
+from manylane.errors import InputError, ManylaneError, ModelError
 from manylane.execution.plan import Plan
+from manylane.faults import classify
 from manylane.graph import Array, TensorInfo, Unknown, Value
-from manylane.operators.application import MISFITS
 
 _MOST_PLANS = 256
 _PLAN_CACHE_BYTES = 4 << 20
@@ -40,8 +40,12 @@ class Recipe(NamedTuple):
             tape.layer = node.id
             try:
                 results = node.plan(tape, *[operands[slot] for slot in node.inputs])
-            except (ModelError, Unknown, *MISFITS) as error:
+            except (ModelError, Unknown) as error:
                 raise ModelError(f"{node.label}: {error}") from error
+            except ManylaneError:
+                raise
+            except Exception as error:
+                raise classify(node.label, error) from error
             if isinstance(results, Operand):
                 operands[node.outputs[0]] = results
             else:

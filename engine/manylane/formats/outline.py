@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from manylane.errors import ManylaneError
+from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.sources import Fetched
 from manylane.graph import TensorInfo
 
@@ -23,7 +23,7 @@ def outline(model: Fetched) -> Outline | None:
         return None
     try:
         return _of_tflite(model.content) if model.is_tflite else _of_onnx(model.content)
-    except ManylaneError:
+    except (ModelError, UnsupportedError):
         return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from manylane.errors import ModelError, UsageError
+from manylane.faults import locating
 from manylane.formats.copying import copy_graph
 from manylane.formats.mistakes import mistake
 from manylane.formats.sources import Fetched, Source, fetch
@@ -13,7 +14,7 @@ from manylane.profiling.profiler import Profiler
 def read_model(source: Source, *, signature: str | None = None) -> Graph:
     """A new graph, with a new profiler. Later changes to `source` do not reach it."""
     profiler = Profiler()
-    with profiler.phase("parse"):
+    with profiler.phase("parse"), locating("reading the model"):
         graph = _read(fetch(source), signature)
     for each in graph.walk():
         each.profiler = profiler

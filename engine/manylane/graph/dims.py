@@ -250,7 +250,7 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
 
 def _divide(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
-        raise ZeroDivisionError("a dimension is divided by zero")
+        raise ModelError("a dimension is divided by zero")
     if dividend == divisor:
         return 1
     if len(_terms(divisor)) == 1:

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from manylane.errors import ManylaneError, ModelError, UnsupportedError
+from manylane.faults import locating
 from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
-
-MISFITS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
-"""What Python and NumPy raise when a rule or a meaning is given arguments that do not fit."""
 
 _WIDEST_ELEMENT = 16
 
@@ -61,7 +59,7 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
             kinds = kinds(*layer.inputs, **layer.attributes)
         try:
             shapes = _inferred_shapes(definition, layer)
-        except (ModelError, *MISFITS):
+        except ModelError:
             if certain:
                 raise
             shapes = None
@@ -163,11 +161,12 @@ def _of_output(answers: Any, slot: int) -> Any:
 
 @contextmanager
 def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
-    """Turns a failure of a rule or a meaning into `error_type`, naming the layer."""
-    try:
-        yield
-    except (ModelError, *MISFITS) as error:
-        raise error_type(f"{layer}: {error}") from error
+    """Names the layer in a rule's or a meaning's refusal, which becomes `error_type`, or bug."""
+    with locating(layer, Unknown):
+        try:
+            yield
+        except ModelError as error:
+            raise error_type(f"{layer}: {error}") from error
 
 
 def unsupported_attributes(definition: Operator, attributes: Mapping[str, Any]) -> list[str]:

@@ -65,7 +65,7 @@ def checked_indices(indices: Array, size: int) -> Array:
     indices = indices.astype(np.int64, copy=False)
     outside = (indices < -size) | (indices >= size)
     if outside.any():
-        raise IndexError(f"index {indices[outside][0]} is out of range [{-size}, {size - 1}]")
+        raise ModelError(f"index {indices[outside][0]} is out of range [{-size}, {size - 1}]")
     return np.where(indices < 0, indices + size, indices)
 
 

@@ -207,7 +207,7 @@ class _Stack:
     def append(self, value: Array) -> None:
         if self._count and value.shape != self._room.shape[1:]:
             before = list(self._room.shape[1:])
-            raise ValueError(f"a scan output changed shape from {before} to {list(value.shape)}")
+            raise ModelError(f"a scan output changed shape from {before} to {list(value.shape)}")
         if self._count == len(self._room):
             self._grow(value)
         self._room[self._count, ...] = value
@@ -216,7 +216,7 @@ class _Stack:
     def _grow(self, value: Array) -> None:
         capacity = min(2 * self._count + 1, MAX_TENSOR_BYTES // max(value.nbytes, 1))
         if capacity <= self._count:
-            raise ValueError(f"a scan output is past the limit of {MAX_TENSOR_BYTES:,} bytes")
+            raise ModelError(f"a scan output is past the limit of {MAX_TENSOR_BYTES:,} bytes")
         kept, self._room = self.array, np.empty((capacity, *value.shape), value.dtype)
         if self._count:
             self._room[: self._count] = kept
@@ -249,5 +249,5 @@ def _oriented(
 def _common_length(collections: Sequence[Value]) -> int:
     lengths = sorted({len(each) for each in collections})
     if len(lengths) != 1:
-        raise ValueError(f"its inputs must have one length, and have {lengths}")
+        raise ModelError(f"its inputs must have one length, and have {lengths}")
     return lengths[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -71,6 +71,8 @@ def _output_shapes(
 def _dimension(size: Any) -> dims.Dim:
     if size is None:
         return dims.unknown()
+    if not isinstance(size, dims.Expr | SupportsIndex):
+        raise ModelError(f"its shape rule gave {size!r} as a dimension")
     return size if isinstance(size, dims.Expr) else size.__index__()
 
 
@@ -81,7 +83,8 @@ def _checked(
 
     def meaning(*inputs: Array | None, **attributes: Any) -> tuple[Array, ...]:
         answer = _call(function, [_read_only(each) for each in inputs], attributes)
-        results = tuple(map(np.asarray, answer if isinstance(answer, tuple) else [answer]))
+        answers = answer if isinstance(answer, tuple) else [answer]
+        results = tuple(_call(np.asarray, [each], {}) for each in answers)
         tensors = constants(*inputs)
         expected, dtypes = shapes(*tensors, **attributes), types(*tensors, **attributes)
         if len(results) != len(expected):

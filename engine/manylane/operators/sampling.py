@@ -111,7 +111,7 @@ def dropout(
         return x, np.ones(x.shape, bool)
     dropped = 0.5 if ratio is None else float(ratio.item())
     if not 0 <= dropped < 1:
-        raise ValueError(f"the ratio must be in [0, 1), and is {dropped}")
+        raise ModelError(f"the ratio must be in [0, 1), and is {dropped}")
     kept = np.asarray(_generator(seed).random(x.shape) >= dropped)
     return np.asarray(widen(x) * kept / (1 - dropped)).astype(x.dtype), kept
 

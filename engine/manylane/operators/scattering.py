@@ -118,7 +118,7 @@ def tensor_scatter(
     if mode == "circular":
         places %= capacity
     if (outside := places[(places < 0) | (places >= capacity)]).size:
-        raise IndexError(f"index {outside[0]} is out of range [0, {capacity - 1}]")
+        raise ModelError(f"index {outside[0]} is out of range [0, {capacity - 1}]")
     np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], places] = np.moveaxis(
         update, axis, 1
     )
@@ -139,6 +139,6 @@ def reverse_sequence(
 ) -> Array:
     steps, batches = np.indices((x.shape[time_axis], x.shape[batch_axis]), sparse=True)
     if (outside := lengths[(lengths < 0) | (lengths > len(steps))]).size:
-        raise IndexError(f"length {outside[0]} is out of range [0, {len(steps)}]")
+        raise ModelError(f"length {outside[0]} is out of range [0, {len(steps)}]")
     sources = np.where(steps < lengths, lengths - 1 - steps, steps)
     return x.swapaxes(0, time_axis)[sources, batches].swapaxes(0, time_axis)

@@ -16,9 +16,9 @@ from manylane.operators.definition import always, operator
 
 def check_sequence_size(length: int, nbytes: int) -> None:
     if length > MAX_SEQUENCE_LENGTH:
-        raise ValueError(f"a sequence is past the limit of {MAX_SEQUENCE_LENGTH:,} tensors")
+        raise ModelError(f"a sequence is past the limit of {MAX_SEQUENCE_LENGTH:,} tensors")
     if nbytes > MAX_TENSOR_BYTES:
-        raise ValueError(f"a sequence is past the limit of {MAX_TENSOR_BYTES:,} bytes")
+        raise ModelError(f"a sequence is past the limit of {MAX_TENSOR_BYTES:,} bytes")
 
 
 def _scalar(*_: Any, **__: Any) -> Shape:
@@ -28,7 +28,7 @@ def _scalar(*_: Any, **__: Any) -> Shape:
 def _position(position: Array, length: int, last: int) -> int:
     index = position.item()
     if not -length <= index <= last:
-        raise IndexError(f"position {index} is out of range [{-length}, {last}]")
+        raise ModelError(f"position {index} is out of range [{-length}, {last}]")
     return index + length if index < 0 else index
 
 
@@ -87,11 +87,11 @@ def split_to_sequence(
     if sizes is None or sizes.ndim == 0:
         each = 1 if sizes is None else sizes.item()
         if each < 1:
-            raise ValueError(f"the size of a part is {each}, and must be positive")
+            raise ModelError(f"the size of a part is {each}, and must be positive")
         check_sequence_size(total // each, 0)
         ends = np.arange(each, total + each, each)
     elif (sizes < 0).any() or sum(sizes.tolist()) != total:
-        raise ValueError(f"length {total} cannot be split into parts of {sizes.tolist()}")
+        raise ModelError(f"length {total} cannot be split into parts of {sizes.tolist()}")
     else:
         check_sequence_size(len(sizes), 0)
         ends = sizes.cumsum()
@@ -133,5 +133,5 @@ def element_kind(value: Tensor) -> Kind:
 @operator("OptionalGetElement", kind=element_kind)
 def optional_get_element(value: Value) -> Value:
     if value is None:
-        raise ValueError("the optional is empty")
+        raise ModelError("the optional is empty")
     return value

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from manylane.graph import Array, Dim, Layer, Tensor, Unknown, dims
-from manylane.operators.application import MISFITS, compute
+from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
 
 _MAX_ELEMENTS = 128
@@ -49,20 +49,17 @@ def _measure(layer: Layer) -> Array:
 
 
 def _evaluate(layer: Layer) -> list[Array]:
-    try:
-        if layer.op in _MOVES:
-            return _move(layer)
-        operands = [_elements(tensor) for tensor in layer.operands]
-        if layer.op == "ReduceProd" and layer.output.size == 1:
-            product = math.prod(operands[0].flat)
-            return [objects([_bounded(product)]).reshape(layer.output.dims)]
-        if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
-            return operands
-        if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
-            function = np.frompyfunc(_ARITHMETIC[layer.op], len(operands), 1)
-            return [np.asarray(np.frompyfunc(_bounded, 1, 1)(function(*operands)), object)]
-    except MISFITS as error:
-        raise Unknown from error
+    if layer.op in _MOVES:
+        return _move(layer)
+    operands = [_elements(tensor) for tensor in layer.operands]
+    if layer.op == "ReduceProd" and layer.output.size == 1:
+        product = math.prod(operands[0].flat)
+        return [objects([_bounded(product)]).reshape(layer.output.dims)]
+    if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
+        return operands
+    if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
+        function = np.frompyfunc(_ARITHMETIC[layer.op], len(operands), 1)
+        return [np.asarray(np.frompyfunc(_bounded, 1, 1)(function(*operands)), object)]
     raise Unknown
 
 

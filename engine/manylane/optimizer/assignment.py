@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from manylane.backends.interface import Backend, Subgraph
+from manylane.backends.third_party import is_built_in
 from manylane.errors import ManylaneError, UnsupportedError, UsageError
+from manylane.faults import classify
 from manylane.graph import Graph, Layer, Tensor
 from manylane.optimizer.views import InvalidViews, apply_views
 
@@ -91,9 +93,11 @@ def _answering(backend: Backend) -> Iterator[None]:
         yield
     except ManylaneError:
         raise
-    except InvalidViews as error:
-        raise UsageError(f"backend {backend.name!r} gave invalid views: {error}") from None
     except Exception as error:
+        if is_built_in(backend):
+            raise classify(f"backend {backend.name!r}", error) from error
+        if isinstance(error, InvalidViews):
+            raise UsageError(f"backend {backend.name!r} gave invalid views: {error}") from None
         raise UsageError(f"backend {backend.name!r} raised {error!r}") from error
 
 

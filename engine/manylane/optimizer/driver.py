@@ -8,6 +8,7 @@ import numpy as np
 
 from manylane.backends.interface import Backend
 from manylane.errors import ModelError, UsageError
+from manylane.faults import locating
 from manylane.graph import Graph
 from manylane.optimizer.activations import recognise_activations
 from manylane.optimizer.affine import fold_scales_and_shifts
@@ -39,6 +40,7 @@ _PASSES: tuple[Callable[[Graph], None], ...] = (
 )
 
 
+@locating("optimizing the model")
 def optimize(
     graph: Graph,
     backends: Sequence[Backend],

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from manylane.errors import ModelError
+from manylane.faults import locating
 from manylane.graph import Dim, Graph, Layer, Tensor, Unknown, dims
 from manylane.operators import make_layer
-from manylane.operators.application import MISFITS
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
 Rule: TypeAlias = Callable[["Rewriter", Layer], Replacement]
@@ -47,7 +47,8 @@ class Rewriter:
             layer = self.current = self._waiting.pop()
             layer.inputs = [tensor and self._resolve(tensor) for tensor in layer.inputs]
             self._added = []
-            replacement = rule(self, layer) if self._is_needed(layer) else ()
+            with locating(layer):
+                replacement = rule(self, layer) if self._is_needed(layer) else ()
             if replacement is None:
                 self._keep(layer)
             else:
@@ -200,8 +201,6 @@ def first_of(*rules: Rule) -> Rule:
     """The first rule that answers for a layer has its way.
 
     A rule that needs something unknown, or whose layers would not be valid, has not answered.
-    Nor has one that trips over a damaged layer which open shapes kept from being checked: the
-    run will report that layer.
     """
 
     def first_answer(rewriter: Rewriter, layer: Layer) -> Replacement:
@@ -209,7 +208,7 @@ def first_of(*rules: Rule) -> Rule:
             try:
                 if (replacement := rule(rewriter, layer)) is not None:
                     return replacement
-            except (Unknown, ModelError, *MISFITS):
+            except (Unknown, ModelError):
                 continue
         return None
 

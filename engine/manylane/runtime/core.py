@@ -19,6 +19,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from manylane.errors import UsageError
+from manylane.faults import reported
 from manylane.profiling.events import EventLog
 from manylane.runtime.express import ExpressLane
 from manylane.runtime.library import Library
@@ -80,7 +81,7 @@ class Core:
             self.check_open()
             if self._host is None:
                 self._start()
-            return self._loaders.submit(call)
+            return self._loaders.submit(partial(reported, "loading the model", call))
 
     def begin_close(self) -> Latch:
         """Gives a latch that opens when everything has ended. Then call `join`."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from manylane.faults import foreign
 from manylane.profiling.profiler import Profiler
 from manylane.runtime.options import Properties
 from manylane.runtime.pages import trim_heap
@@ -93,9 +94,10 @@ class Library:
             graph, backends, input_shapes=properties.input_shapes, batched=properties.max_batch > 1
         )
         keep = partial(self._store.keep, weights)
-        program = Program(graph, backends, keep, properties.debug_callback)
+        callback = properties.debug_callback
+        program = Program(graph, backends, keep, None if callback is None else foreign()(callback))
         ports = Ports(program.inputs, program.outputs, program.aliases)
-        is_native = properties.debug_callback is None and program.is_native
+        is_native = callback is None and program.is_native
         return Model(program, ports, graph.name, fallbacks, is_native, key), profiler
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from manylane.errors import OverloadedError
 from manylane.profiling.records import NetworkLabel
 from manylane.runtime.accounts import Occupant
 from manylane.runtime.pages import trim_heap
@@ -27,14 +26,11 @@ T = TypeVar("T")
 
 def load_version(core: Core, source: Any, properties: Properties, old: Version | None) -> Version:
     """A version that is ready to serve. It carries on the identity of `old`, if there is one."""
-    try:
-        if properties.profiling and core.events.wants("info"):
-            from manylane.backends.cpu import machine_limits
+    if properties.profiling and core.events.wants("info"):
+        from manylane.backends.cpu import machine_limits
 
-            core.events.machine_limits = machine_limits()
-        model, weights, profiler = core.library.open(source, properties)
-    except MemoryError as error:
-        raise OverloadedError(f"the system has no memory left to load the model: {error}") from None
+        core.events.machine_limits = machine_limits()
+    model, weights, profiler = core.library.open(source, properties)
     if old is None:
         name = properties.name or _name_of(source) or model.graph_name or "network"
         label, tally = NetworkLabel(name, properties.tenant), Tally()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from manylane.errors import DeadlineError, InputError, OverloadedError, UsageError
+from manylane.faults import classify
 from manylane.graph import Array, Value
 from manylane.profiling.records import RunRecord, Status
 from manylane.runtime.accounts import Lease
@@ -182,14 +183,14 @@ class Request(Execution):
                 f"{name}: tenant {self.tenant.name!r} already has "
                 f"its max_pending of {self.tenant.max_pending:,} requests"
             )
-        elif isinstance(error, MemoryError):
-            self.error = OverloadedError(f"{name}: the system is out of memory: {error}")
         elif (
             isinstance(error, InputError)
             and self.values
             and (conflict := self.ports.label_conflict(self.values))
         ):
             self.error = InputError(f"{error} (dimension {conflict})")
+        else:
+            self.error = classify(name, error)
         return "refused" if isinstance(self.error, OverloadedError) else "failed"
 
     def _log(self, status: Status) -> None:

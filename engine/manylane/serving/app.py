@@ -16,11 +16,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from manylane import Runtime
-from manylane.errors import ManylaneError, UsageError
+from manylane.errors import InternalError, ManylaneError, UsageError
 from manylane.limits import DEFAULT_BODY_BYTES, DEFAULT_HTTP_PENDING
 from manylane.serving.access import Access, Tenant, configure
 from manylane.serving.endpoints import Endpoints
-from manylane.serving.refusals import status_of
+from manylane.serving.refusals import INTERNAL, internal, status_of
 from manylane.serving.repository import Repository
 
 _CLIENT_LEFT = 499
@@ -85,6 +85,9 @@ def _routes(endpoints: Endpoints, access: Access) -> list[Route]:
             try:
                 tenant = access.identify(request.headers)
                 response = await call(request, tenant)
+            except InternalError:
+                refusal = internal(f"{method} {path}")
+                response = _error(refusal.status, str(refusal))
             except ManylaneError as error:
                 status = status_of(error)
                 response = _error(status, str(error), _ERROR_HEADERS.get(status))
@@ -127,7 +130,7 @@ async def _no_such_call(request: Request, error: Exception) -> Response:
 
 async def _fault(request: Request, error: Exception) -> Response:
     """Starlette raises the error again afterwards, for the server to log."""
-    return _error(HTTPStatus.INTERNAL_SERVER_ERROR, "internal error; the server's log has more")
+    return _error(HTTPStatus.INTERNAL_SERVER_ERROR, INTERNAL)
 
 
 def _error(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from http import HTTPStatus
 
 from pydantic import ValidationError
 
 from manylane.errors import DeadlineError, ManylaneError, OverloadedError, UsageError
+
+INTERNAL = "internal error; the server's log has more"
 
 _QUOTED_CHARACTERS = 80
 _FAULTS_SHOWN = 3
@@ -18,6 +21,12 @@ class Refusal(ManylaneError):
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def internal(what: str) -> Refusal:
+    """Logs the exception being handled, of which a client may see nothing."""
+    logging.getLogger("manylane.serving").exception("%s failed", what)
+    return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, INTERNAL)
 
 
 def status_of(error: ManylaneError) -> HTTPStatus:

@@ -13,7 +13,6 @@ All of it runs on one asyncio event loop, so nothing changes between two awaits.
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
@@ -24,10 +23,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from manylane import Network, Runtime
-from manylane.errors import ManylaneError, UsageError
+from manylane.errors import InternalError, ManylaneError, UsageError
 from manylane.serving.access import Tenant
 from manylane.serving.folder import find_models
-from manylane.serving.refusals import Refusal, quote
+from manylane.serving.refusals import Refusal, internal, quote
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ class Model:
 
     name: str
     files: dict[str, Path]
-    loads: dict[tuple[str, str], asyncio.Task[Network | str]] = field(default_factory=dict)
+    loads: dict[tuple[str, str], asyncio.Task[Network | Refusal]] = field(default_factory=dict)
     """A load that fails gives the reason."""
     users: int = 0
     unused: asyncio.Event = field(default_factory=asyncio.Event)
@@ -97,8 +96,8 @@ class Repository:
         if load is None:
             load = model.loads[tenant, version] = self._spawn(self._load(model, tenant, version))
         outcome = load.result() if load.done() else await asyncio.shield(load)
-        if isinstance(outcome, str):
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, outcome)
+        if isinstance(outcome, Refusal):
+            raise Refusal(outcome.status, str(outcome))  # One shared would gather every traceback.
         return outcome
 
     async def reload(self, tenant: Tenant, name: str) -> None:
@@ -163,18 +162,19 @@ class Repository:
         message = f"unknown model {quote(name)}: POST /v2/repository/index lists the models"
         raise Refusal(HTTPStatus.NOT_FOUND, message)
 
-    async def _load(self, model: Model, tenant: str, version: str) -> Network | str:
+    async def _load(self, model: Model, tenant: str, version: str) -> Network | Refusal:
         options = {**self._load_options, "name": model.name, "tenant": tenant}
         try:
             return await self._runtime.load(model.files[version], **options)
-        except ManylaneError as error:
-            reason = str(error).replace(f"{self.folder}{os.sep}", "")
-        except Exception:  # One tenant's file must not break the index and metrics of all.
-            logging.getLogger("manylane.serving").exception("loading %r failed", model.name)
-            reason = "internal error; the server's log has more"
+        except Exception as error:  # One tenant's file must not break the index and metrics of all.
+            if isinstance(error, ManylaneError) and not isinstance(error, InternalError):
+                reason = str(error).replace(f"{self.folder}{os.sep}", "")
+                refusal = Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+            else:
+                refusal = internal(f"loading {model.name!r}")
         forget = partial(self._forget_failure, model, tenant, version)
         asyncio.get_running_loop().call_later(RETRY_SECONDS, forget)
-        return f"model {model.name!r} cannot be loaded: {reason}"
+        return Refusal(refusal.status, f"model {model.name!r} cannot be loaded: {refusal}")
 
     def _forget_failure(self, model: Model, tenant: str, version: str) -> None:
         del model.loads[tenant, version]

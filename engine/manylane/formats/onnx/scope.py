@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from manylane.errors import ModelError
+from manylane.faults import locating
 from manylane.formats.onnx.catalogue import (
     Functions,
     Opsets,
@@ -30,7 +30,6 @@ from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.onnx.values import Decoder
 from manylane.graph import Array, Graph, Layer, Tensor
 from manylane.operators import blame, make_layer
-from manylane.operators.application import MISFITS
 from manylane.operators.foresight import Foresight
 
 _CONSTANT_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": object}
@@ -125,7 +124,7 @@ class Scope:
         check_limits(self.model.node_count, self.depth)
         for node in in_running_order(nodes):
             name = self.prefix + str(node.name or next(filter(None, node.output), ""))
-            with _naming(node, name):
+            with locating(f"{node.op_type!s} {name!r}"):
                 results = self._import_node(bind(node, self.arguments), name)
             if any(node.output[len(results) :]):
                 raise ModelError(f"{node.op_type!r} {name!r} has more outputs than it can give")
@@ -219,12 +218,3 @@ class Scope:
             certain=False,
         )
         return Subgraph(scope.import_graph(proto, inputs), scope.captured)
-
-
-@contextmanager
-def _naming(node: NodeProto, name: str) -> Iterator[None]:
-    """As `blame`, but errors that already say where they are do not gather every outer name."""
-    try:
-        yield
-    except MISFITS as error:
-        raise ModelError(f"{node.op_type!s} {name!r} is malformed: {error}") from error

@@ -16,7 +16,7 @@ import threading
 from contextlib import suppress
 
 from manylane.backends.cpu.machine.target import Target
-from manylane.errors import ManylaneError
+from manylane.errors import InternalError, ManylaneError
 
 _IDLE_SECONDS = 5
 _HEADER = re.compile(rb"\[(true|false), \d+\]\n")
@@ -47,10 +47,10 @@ class Compiler:
             self._farewell.daemon = True
             self._farewell.start()
         if reply is None:
-            raise ManylaneError(f"the kernel compiler ended with status {self._status}")
+            raise InternalError(f"the kernel compiler ended with status {self._status}")
         succeeded, answer = reply
         if not succeeded:
-            raise ManylaneError(f"kernel {request} did not compile:\n{answer.decode()}")
+            raise InternalError(f"kernel {request} did not compile:\n{answer.decode()}")
         return answer
 
     def _ask(self, request: str) -> tuple[bool, bytes] | None:
