@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from manylane.graph import LayerInfo
 from manylane.profiling.records import NetworkLabel
-from manylane.profiling.report import page, reader, totals
+from manylane.profiling.report import page, reader, tables, totals
 from manylane.profiling.report.histogram import Histogram
 from manylane.profiling.report.trace import TraceWriter
 from manylane.profiling.text import printable
@@ -28,8 +28,7 @@ def digest(lines):
     for event in log.read(io.StringIO("".join(lines))):
         for consumer in (sums, timeline, trace):
             consumer.add(event)
-    trace.finish()
-    report = sums.result(log)
+    trace.finish(report := sums.result(log))
     json.dumps(report, allow_nan=False)
     return report, page.render_page(report, sums, timeline), json.loads(file.getvalue())
 
@@ -81,9 +80,62 @@ def test_lines_as_they_really_are(text, events, skipped):
     assert (report["events"], report["skipped_by_reason"]) == (events, skipped)
 
 
+EVENT = json.loads(LINE)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([EVENT] * 100),
+        LINE.strip() * 100,
+        json.dumps({"entries": [{"jsonPayload": EVENT}] * 100}),
+        json.dumps({"log": LINE * 99, "stream": "stderr"}) + LINE,
+        json.dumps([EVENT | {"event": {"kind": "x"}, "msg": EVENT["event"]}] * 100),
+        ('{"pod": "a"} ' + LINE.strip()) * 100,
+    ],
+    ids=range(6),
+)
+def test_every_event_of_a_line_is_read(text):
+    report, _, trace = digest([text])
+    assert (report["events"], report["skipped_lines"], report["unread_events"]) == (100, 0, 0)
+    assert report["tenants"][0]["runs"] == sum(x["ph"] == "b" for x in trace["traceEvents"]) == 100
+
+
+def test_a_cut_event_is_counted_and_spares_its_neighbours():
+    whole = LINE.strip()
+    for cut in range(1, len(whole) - 1):
+        for remains in (whole[:cut], whole[cut:]):
+            log = reader.LogReader()
+            assert len(list(log.read(io.StringIO(whole + remains + whole)))) == 2, remains
+            assert (log.skipped.total(), log.unread_events) == (1, 1), remains
+
+
+@pytest.mark.parametrize("key", ["schema", "event", "tenant"])
+def test_an_event_without_a_field_is_counted_among_whole_ones(key):
+    lacking = {name: value for name, value in EVENT.items() if name != key}
+    report, _, _ = digest([json.dumps([EVENT, lacking, EVENT])])
+    assert (report["events"], report["skipped_lines"], report["unread_events"]) == (2, 1, 1)
+
+
+def test_an_event_with_an_empty_id_is_in_the_figures():
+    report, _, _ = digest([json.dumps(EVENT | {"network_id": ""})])
+    assert report["tenants"][0]["runs"] == 1
+
+
+def test_every_output_says_what_is_missing():
+    dropped = {"schema": 1, "event": "log.dropped", "dropped": 7, "total": 7}
+    report, html, trace = digest([json.dumps([EVENT, dropped, *[EVENT | {"run_us": "?"}] * 30])])
+    headline = tables.headline(report)
+    assert "skipped 1 line" in headline and "30 events" in headline and "7 events" in headline
+    assert headline in Structure(html).texts
+    counts = {"events": 2, "skipped_lines": 1, "unread_events": 30, "dropped_events": 7}
+    assert trace["metadata"] == counts | {"summary": headline}
+
+
 def test_an_endless_line_is_skipped(monkeypatch):
     monkeypatch.setattr(reader, "MAX_LINE", 5000)
-    report, _, _ = digest(["x" * 12_345 + "\n", LINE])
+    report, _, _ = digest([LINE.strip() * 40 + "\n", LINE])
+    assert report["unread_events"] == 40
     assert (report["events"], report["skipped_by_reason"]) == (1, {"too long": 1})
 
 

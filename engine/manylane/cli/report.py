@@ -47,7 +47,7 @@ def report(
         consumers = [totals.add, timeline.add] if html else [totals.add]
         if trace:
             writer = TraceWriter(stack.enter_context(trace.open("w", encoding="utf-8")))
-            stack.callback(writer.finish)
+            stack.callback(lambda: writer.finish(totals.result(reader)))
             consumers.append(writer.add)
         for event in _events(reader, logs):
             for consume in consumers:

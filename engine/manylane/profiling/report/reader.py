@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 import numpy as np
 
 from manylane.profiling.delivery import SCHEMA
+from manylane.profiling.report.scanning import DAMAGED, FOREIGN, scan
 
 if TYPE_CHECKING:
     from manylane.graph import Array
@@ -21,11 +21,7 @@ MAX_LINE = 32 << 20
 """Characters. The event of a network with the greatest allowed number of layers fits."""
 
 _MAX_NUMBER = 1e18
-_MAX_OBJECTS_PER_LINE = 16
-_FOREIGN = "not from Manylane"
 _NO_NETWORK = {"network": "", "network_id": "", "tenant": ""}
-_EVENT_FAMILIES = ("network.", "inference.", "backend.", "log.")
-_DECODER = json.JSONDecoder()
 _layer_key = itemgetter("id", "name", "op", "backend")
 
 
@@ -90,73 +86,55 @@ class LogEvent:
 
 
 class LogReader:
-    """Reads any number of logs, and counts the lines that it skipped by reason."""
+    """Reads any number of logs, and counts by reason the lines that it skipped, even in part."""
 
     def __init__(self) -> None:
         self.events = 0
         self.skipped: Counter[str] = Counter()
+        self.unread_events = 0
+        """A line may hold many. Those that cannot be parsed are told by their "schema" keys."""
 
     def read(self, log: TextIO) -> Iterator[LogEvent]:
         while line := log.readline(MAX_LINE):
             if len(line) == MAX_LINE:
+                self.skipped["too long"] += 1
+                self.unread_events += _schema_keys(line)
                 while line and not line.endswith("\n"):
                     line = log.readline(MAX_LINE)
-                self.skipped["too long"] += 1
+                    self.unread_events += _schema_keys(line)
             elif not line.isspace():
                 yield from self._read_line(line)
 
     def _read_line(self, line: str) -> Iterator[LogEvent]:
-        if "schema" not in line:
-            self.skipped[_FOREIGN] += 1
-            return
-        events, problem = [], None
-        for fields in _objects(line):
-            try:
-                event = _event(fields)
-            except _NewerSchemaError:
-                problem = "of a newer schema"
-            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-                problem = "damaged or cut short"
+        count, problems = 0, Counter[str]()
+        for finding in scan(line):
+            event = finding if isinstance(finding, str) else _checked(*finding)
+            if isinstance(event, str):
+                problems[event] += 1
             else:
-                events += [event] if event else []
-        if problem or not events:
-            self.skipped[problem or _FOREIGN] += 1
-        self.events += len(events)
-        yield from events
+                count += 1
+                self.events += 1
+                yield event
+        if ours := [problem for problem in problems if problem != FOREIGN]:
+            self.skipped[ours[0]] += 1
+            self.unread_events += max(1, _schema_keys(line) - count)
+        elif problems or not count:
+            self.skipped[FOREIGN] += 1
 
 
-def _objects(line: str) -> Iterator[Any]:
-    """The JSON objects on a line, with None for a broken one.
-
-    A collector may put text before an event, and a process that restarts appends its first event
-    to the unfinished line that it left.
-    """
-    start = line.find("{")
-    for _ in range(_MAX_OBJECTS_PER_LINE):
-        if start < 0:
-            return
-        try:
-            fields, end = _DECODER.raw_decode(line, start)
-        except json.JSONDecodeError as error:
-            fields, end = None, max(start + 1, error.pos - 2)
-        except (ValueError, RecursionError):
-            fields, end = None, len(line)
-        yield fields
-        start = line.find("{", end)
+def _schema_keys(text: str) -> int:
+    return text.count('"schema"') + text.count('"schema\\"')
 
 
-class _NewerSchemaError(Exception):
-    pass
+def _checked(name: str, fields: dict[str, Any]) -> LogEvent | str:
+    """The event, or why it cannot be read."""
+    try:
+        return _event(name, fields) if _number(fields["schema"]) <= SCHEMA else "of a newer schema"
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        return DAMAGED
 
 
-def _event(fields: dict[str, Any]) -> LogEvent | None:
-    """None for another program's line. Raises for an event whose fields are missing or wrong."""
-    # Many log pipelines rename structlog's "event" key.
-    name = fields.get("event") or fields.get("message") or fields.get("msg")
-    if not isinstance(name, str) or not name.startswith(_EVENT_FAMILIES) or "schema" not in fields:
-        return None
-    if _number(fields["schema"]) > SCHEMA:
-        raise _NewerSchemaError
+def _event(name: str, fields: dict[str, Any]) -> LogEvent:
     about = _NO_NETWORK if name.startswith("log.") else fields
     return LogEvent(
         name=name,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from manylane.profiling.report.scanning import FOREIGN
 from manylane.profiling.report.totals import MAX_LAYERS, Row
 from manylane.profiling.text import Table, counted, duration
 
@@ -17,6 +18,8 @@ def headline(report: Row) -> str:
     if reasons := report["skipped_by_reason"]:
         text += f" ({', '.join(f'{count:,} {reason}' for reason, count in reasons.items())})"
     text += "."
+    if (unread := report["unread_events"]) > report["skipped_lines"] - reasons.get(FOREIGN, 0):
+        text += f" That leaves out about {counted(unread, 'event')}."
     if dropped := report["dropped_events"]:
         text += f" {counted(dropped, 'event')} never reached the log: its sink was slow or failed."
     if left_out := report["runs_left_out_of_layers"]:

@@ -123,7 +123,7 @@ class Totals:
 
     def add(self, event: LogEvent) -> None:
         self._dropped += event.dropped
-        if not event.network_id:
+        if event.name.startswith("log."):
             return
         self._tenant(event).add(event)
         network = self._network(event)
@@ -156,6 +156,7 @@ class Totals:
             "events": reader.events,
             "skipped_lines": reader.skipped.total(),
             "skipped_by_reason": dict(reader.skipped),
+            "unread_events": reader.unread_events,
             "dropped_events": self._dropped,
             "runs_left_out_of_layers": self._runs_without_room,
             "tenants": sorted(tenants, key=lambda row: -row["cpu_us"]),

@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from manylane.profiling.report.reader import LogEvent, Request
+from manylane.profiling.report.tables import headline
+from manylane.profiling.report.totals import Row
 
 _MAX_REMEMBERED_LANES = 10_000
+_COUNTS = ("events", "skipped_lines", "unread_events", "dropped_events")
 
 
 class TraceWriter:
@@ -27,15 +30,18 @@ class TraceWriter:
         if event.request is not None:
             entries = [*self._names(process, event, event.request), *_spans(event, event.request)]
         else:
-            about = {"network": event.network, "tenant": event.tenant, "error": event.error}
+            about: Row = {"network": event.network, "tenant": event.tenant, "error": event.error}
+            about |= {"dropped": event.dropped} if event.dropped else {}
             instant = {"ph": "i", "s": "p", "tid": 0, "ts": round(event.time_us)}
             entries = [instant | {"name": event.name, "args": about}]
         for entry in entries:
             self._file.write(self._separator + json.dumps(entry | {"pid": process}))
             self._separator = ",\n"
 
-    def finish(self) -> None:
-        self._file.write("\n]}\n")
+    def finish(self, report: Row) -> None:
+        """The trace may travel alone, so it says what the log lacked."""
+        about = {key: report[key] for key in _COUNTS} | {"summary": headline(report)}
+        self._file.write(f'\n], "metadata": {json.dumps(about)}}}\n')
 
     def _names(self, process: int, event: LogEvent, request: Request) -> Iterator[dict[str, Any]]:
         if len(self._named) > _MAX_REMEMBERED_LANES:
@@ -49,9 +55,6 @@ class TraceWriter:
 
 
 def _spans(event: LogEvent, request: Request) -> Iterator[dict[str, Any]]:
-    waiting = {"cat": "waiting", "name": f"{event.tenant} waiting", "id": request.run_id, "tid": 0}
-    yield waiting | {"ph": "b", "ts": round(request.submitted_us)}
-    yield waiting | {"ph": "e", "ts": round(request.submitted_us + request.queue_us)}
     about = {
         "tenant": event.tenant,
         "run_id": request.run_id,
@@ -59,6 +62,10 @@ def _spans(event: LogEvent, request: Request) -> Iterator[dict[str, Any]]:
         "priority": request.priority,
         "input_shapes": request.input_shapes,
     }
+    waiting = {"cat": "waiting", "name": f"{event.tenant} waiting", "id": request.run_id, "tid": 0}
+    # A request that never ran has no other span.
+    yield waiting | {"ph": "b", "ts": round(request.submitted_us), "args": about}
+    yield waiting | {"ph": "e", "ts": round(request.submitted_us + request.queue_us)}
     for worker, start_us, time_us in request.slices:
         name = f"{event.tenant}: {event.network}"
         yield _span("run", name, worker, start_us, start_us + time_us) | {"args": about}
