@@ -2,7 +2,7 @@
 
 Searches stay quick while the indexer floods the machine.
 
-    pip install 'manylane[hub]' fastapi uvicorn
+    pip install ".[hub]" fastapi uvicorn    # in a clone
     uvicorn --app-dir examples fastapi_app:app
     curl localhost:8000/search --json '{"text": "How do I reset my password?"}'
     curl localhost:8000/index --json '{"texts": ["Resetting a password", "Opening hours"]}'
