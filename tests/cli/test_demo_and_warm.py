@@ -26,7 +26,7 @@ def test_the_demo_finds_the_right_answers(manylane):
 def test_the_demo_names_the_extra_that_it_needs(manylane, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     result = manylane("demo")
-    assert (result.code, "manylane[hub]" in result.err) == (2, True)
+    assert (result.code, "pip install '.[hub]'" in result.err) == (2, True)
 
 
 def test_warm(manylane, monkeypatch):

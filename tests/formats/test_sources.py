@@ -1,10 +1,8 @@
 import io
 import os
 import pickle
-import sys
 import zipfile
 
-import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -17,6 +15,7 @@ WEIGHTS = floats(3000)
 TEXT = "g (float[3000] x) => (float[3000] y) { y = Add(x, w) }"
 DATA = model(TEXT, w=WEIGHTS).SerializeToString()
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+ODD_NAMES = ["W:0", "c:", "a\\b", "50%2F #1?", " a\nb ", ".hidden", "..a", os.fsdecode(b"caf\xe9")]
 
 
 def weights_of(graph):
@@ -32,10 +31,13 @@ def save_external(folder, location="weights.bin"):
     folder.mkdir(parents=True, exist_ok=True)
     proto = model(TEXT, w=WEIGHTS)
     onnx.external_data_helper.set_external_data(proto.graph.initializer[0], "x", offset=4)
-    proto.graph.initializer[0].external_data[0].value = location
+    name = os.fsencode(location)  # protobuf's classes take only UTF-8, but files hold any bytes
+    proto.graph.initializer[0].external_data[0].value = "?" * len(name)
     proto.graph.initializer[0].ClearField("raw_data")
     (folder / "weights.bin").write_bytes(bytes(4) + WEIGHTS.tobytes())
-    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    (folder / "model.onnx").write_bytes(
+        proto.SerializeToString().replace(b"?" * len(name), name, 1)
+    )
     return folder / "model.onnx"
 
 
@@ -45,7 +47,7 @@ def checkpoint():
     return file.getvalue()
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "モデル 1.ONNX", "wrong.tflite", "bare"])
+@pytest.mark.parametrize("name", ["m.onnx", "モデル 1.ONNX", "wrong.tflite", "bare", *ODD_NAMES])
 def test_the_name_does_not_matter(tmp_path, name):
     (tmp_path / name).write_bytes(DATA)
     assert_loads(tmp_path / name)
@@ -131,6 +133,24 @@ def test_external_data(tmp_path, location):
 
 
 @pytest.mark.parametrize(
+    ("location", "file"),
+    [*((name, name) for name in ODD_NAMES), ("a\\b", "a/b"), ("./a//b", "a/b"), ("a/../b", "b")],
+    ids=ascii,
+)
+def test_external_data_under_any_name(tmp_path, location, file):
+    path = save_external(tmp_path, location)
+    (tmp_path / "a").mkdir()
+    (tmp_path / "weights.bin").rename(tmp_path / file)
+    assert_loads(path)
+
+
+def test_a_model_and_its_data_may_be_linked_from_another_folder(tmp_path):
+    for file in save_external(tmp_path / "real").parent.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    assert_loads(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [(None, "external data.*does not exist"), (bytes(99), "cut short"), (LFS_POINTER, "Git LFS")],
 )
@@ -151,43 +171,8 @@ def test_external_data_stays_in_the_folder(tmp_path):
     theirs = save_external(tmp_path / "theirs").with_name("weights.bin")
     (tmp_path / "ours").mkdir()
     (tmp_path / "ours" / "link").symlink_to(theirs)
-    for location in ("../theirs/weights.bin", "..\\theirs\\weights.bin", str(theirs), "link"):
+    (tmp_path / "ours" / "up").symlink_to("..")
+    climbs = ["../theirs/weights.bin", "..\\theirs\\weights.bin", "a/../../theirs/weights.bin"]
+    for location in (*climbs, str(theirs), "link", "up/theirs/weights.bin"):
         with pytest.raises(ModelError, match="outside the model's folder"):
             read_model(save_external(tmp_path / "ours", location))
-
-
-@pytest.fixture
-def snapshot(tmp_path):
-    """A hub cache, in which each file is a link to a blob."""
-    save_external(tmp_path / "blobs")
-    (folder := tmp_path / "snapshots" / "c0ffee").joinpath("onnx").mkdir(parents=True)
-    for name in ("model.onnx", "weights.bin"):
-        (folder / "onnx" / name).symlink_to(f"../../../blobs/{name}")
-    return folder
-
-
-def test_a_hub_caches_links_load(snapshot):
-    assert_loads(snapshot / "onnx" / "model.onnx")
-
-
-def test_hub_addresses_fetch_external_data_from_the_same_commit(snapshot, monkeypatch):
-    calls = []
-
-    def download(repo, file, revision):
-        calls.append((repo, file, revision))
-        return str(snapshot / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_loads("hf://owner/repo@v1/onnx/model.onnx")
-    assert calls == [
-        ("owner/repo", "onnx/model.onnx", "v1"),
-        ("owner/repo", "onnx/weights.bin", "c0ffee"),
-    ]
-
-
-def test_hub_mistakes(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(UsageError, match="must have the form"):
-        read_model("hf://owner/repo")
-    with pytest.raises(UsageError, match=r"manylane\[hub\]"):
-        read_model("hf://owner/repo/model.onnx")

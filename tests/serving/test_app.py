@@ -3,7 +3,9 @@
 import asyncio
 import gzip
 import json
+import os
 from contextlib import AsyncExitStack
+from urllib.parse import quote
 
 import httpx2
 import pytest
@@ -84,6 +86,16 @@ async def test_both_layouts_and_what_people_leave_in_folders(connect, folder):
         404,
         "model 'ranker' has no version '3': it has 2, 10",
     )
+
+
+async def test_any_file_name_is_served(connect, folder):
+    names = {name: name for name in ["a:b", "a\\b", "50% #1?", "広い\u3000名前", "a\nb"]}
+    client = await connect()
+    for stem, name in (names | {os.fsdecode(b"caf\xe9"): "caf\\xe9"}).items():
+        write(folder / f"{stem}.onnx", models.linear(1))
+        assert f"{name}/1" in await client.index()
+        assert is_linear(await client.infer(quote(name)), 1)
+    assert (await client.get("/metrics")).status_code == 200
 
 
 async def test_names_and_links_stay_inside_the_folder(connect, folder, tmp_path):

@@ -83,14 +83,15 @@ def demo(
 
 def _tokenizer() -> Tokenize:
     if not all(map(importlib.util.find_spec, ("huggingface_hub", "tokenizers"))):
-        raise ml.UsageError("the demo needs the extra `hub`: pip install 'manylane[hub]'")
+        advice = "in a clone of Manylane, run pip install '.[hub]'"
+        raise ml.UsageError(f"the demo needs the extra `hub`: {advice}")
     from tokenizers import Tokenizer
 
     from manylane.formats.hub import download
 
     download(MODEL)  # Now, so that its progress bar has the terminal to itself.
-    file, _ = download(f"hf://{REPOSITORY}/tokenizer.json")
-    tokenizer = Tokenizer.from_file(str(file)).compile()
+    content, _ = download(f"hf://{REPOSITORY}/tokenizer.json")
+    tokenizer = Tokenizer.from_str(content.decode()).compile()
 
     def tokenize(text: str) -> Mapping[str, Array]:
         ids = np.array([tokenizer.encode(text, padding=None).ids], np.int64)

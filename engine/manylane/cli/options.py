@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,6 @@ def parse_shapes(options: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def refuse_overwriting(outputs: Sequence[Path | None], inputs: Sequence[str | Path]) -> None:
-    for output in outputs:
-        if output is not None and output.resolve() in (Path(file).resolve() for file in inputs):
+    for output in outputs:  # Path.resolve raises on a loop of links
+        if output is not None and os.path.realpath(output) in map(os.path.realpath, inputs):
             raise UsageError(f"{output} is being read, so it cannot also be written")

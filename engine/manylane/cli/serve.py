@@ -44,7 +44,7 @@ def serve(
     try:
         from manylane.serving import create_app, listener
     except ModuleNotFoundError as error:
-        advice = "pip install 'manylane[serve]'"
+        advice = "in a clone of Manylane, run pip install '.[serve]'"
         raise ml.ManylaneError(f"serving needs {error.name}: {advice}") from None
 
     options.refuse_overwriting([log], [keys] if keys else [])

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import os
+import posixpath
+import re
 import stat
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 from manylane.errors import ModelError
+
+_HUB_REPOSITORY = re.compile("(models|datasets|spaces|kernels)--.+")
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+_MAX_LINKS = 40
 
 
 def read_file(path: Path) -> bytes:
@@ -23,23 +29,58 @@ def read_file(path: Path) -> bytes:
         raise ModelError(f"{str(path)!r} cannot be read: {error!r}") from error
 
 
-def relative_location(location: str) -> PurePosixPath:
-    """The place of an external-data file, written on any system, below the model's folder."""
-    path = PureWindowsPath(location)
-    if path.anchor or ".." in path.parts or not path.parts or "\0" in location:
+def relative_location(location: str) -> str:
+    """The place of an external-data file below the model's folder, without detours.
+
+    A backslash may be Windows' separator or part of a name. Neither reading may lead outside.
+    """
+    literal = posixpath.normpath(location)
+    windows = posixpath.normpath(location.replace("\\", "/"))
+    if windows.partition("/")[0] in ("", ".", "..") or "\0" in location:
         raise ModelError(f"{location!r} is outside the model's folder")
-    return PurePosixPath(*path.parts)
+    return literal if literal.replace("\\", "/") == windows else windows
 
 
 def read_beside(model: Path, location: str) -> bytes:
-    """An external-data file. Links may lead to the model's folder or to where its own link leads.
-
-    The second is how a hub cache is laid out: each file is a link into one folder of blobs.
-    """
-    target = _real(model.parent / relative_location(location))
-    if not any(map(target.is_relative_to, (_real(model.parent), _real(model).parent))):
+    """An external-data file. Links may lead where `is_within` allows, or beside the model's own."""
+    name = relative_location(location)
+    if not os.path.lexists(path := model.parent / name):
+        path = model.parent / name.replace("\\", "/")
+    folders = [model.parent, *([home.parent] if (home := _home(model)) else [])]
+    if not any(is_within(folder, path) for folder in folders):
         raise ModelError(f"{location!r} is a link that leads outside the model's folder")
-    return read_file(target)
+    return read_file(_real(path))
+
+
+def is_within(folder: Path, path: Path) -> bool:
+    """Whether `path` leads into `folder` or, from a hub cache's snapshot, to its repo's blobs."""
+    folder, home = _real(folder), _home(path)
+    blobs = [
+        each.parent / "blobs"
+        for each in (folder, *folder.parents)
+        if each.name == "snapshots" and _HUB_REPOSITORY.fullmatch(each.parent.name)
+    ]
+    return home is not None and (home.is_relative_to(folder) or home.parent in blobs)
+
+
+def _home(path: Path) -> Path | None:
+    """Where a file's links lead, short of a hub cache's shared store.
+
+    That store mixes the files of all repositories, so a file in it belongs only to one whose
+    `blobs` has a link to it. It has no home if it is reached in another way.
+    """
+    real = _real(path)
+    store = real.parent.parent
+    if not os.path.lexists(store / _SHARED_STORE_MARKER):
+        return real
+    for _ in range(_MAX_LINKS):
+        path = _real(path.parent) / path.name
+        if not os.path.islink(path):  # noqa: PTH114 (Path.is_symlink raises on a long name)
+            break
+        if path.parent == store.parent / path.parent.parent.name / "blobs":
+            return path
+        path = path.parent / path.readlink()
+    return None
 
 
 def _real(path: Path) -> Path:

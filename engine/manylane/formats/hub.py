@@ -2,36 +2,89 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from manylane.errors import ModelError, UsageError
-from manylane.formats.files import relative_location
+from manylane.formats.files import read_beside, read_file, relative_location
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(SCHEME + r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
 
 
-def download(address: str) -> tuple[Path, Callable[[str], Path]]:
-    """The cached copy of a file, and a way to download the files beside it."""
-    match = _ADDRESS.fullmatch(address)
-    if not match:
-        raise UsageError(f"{address!r} must have the form hf://owner/repo[@revision]/file")
-    repo, revision, name = match.groups()
-    file = relative_location(name)
-    path = _download(repo, file, revision)
-    # The cache's layout is snapshots/<commit>/<file>, and the branch may move between downloads.
-    commit = path.parts[-1 - len(file.parts)]
-    return path, lambda location: _download(repo, file.parent / relative_location(location), commit)
+def download(address: str) -> tuple[bytes, Callable[[str], bytes]]:
+    """A file, and a way to download the files beside it."""
+    uri = _parse(address)
+    if uri.is_bucket:
+        return _from_bucket(uri), partial(_beside, uri, lambda other, _: _from_bucket(other))
+    path = _cached(uri)
+
+    def read(other: HfUri, location: str) -> bytes:
+        # The cache's layout is snapshots/<commit>/<file>, and the branch may have moved since.
+        commit = path.parts[-1 - len(PurePosixPath(uri.path_in_repo).parts)]
+        _cached(replace(other, revision=commit))
+        return read_beside(path, location)
+
+    return read_file(path), partial(_beside, uri, read)
 
 
-def _download(repo: str, file: PurePosixPath, revision: str | None) -> Path:
+def _parse(address: str) -> HfUri:
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import parse_hf_uri
     except ImportError:
-        raise UsageError("hf:// models need the hub extra: pip install 'manylane[hub]'") from None
+        advice = "in a clone of Manylane, run pip install '.[hub]'"
+        raise UsageError(f"hf:// models need the extra `hub`: {advice}") from None
+    form = f"{address!r} must have the form hf://[type/]owner/repo[@revision]/file"
     try:
-        return Path(hf_hub_download(repo, str(file), revision=revision))
+        uri = parse_hf_uri(address)
+    except ValueError as error:
+        raise UsageError(f"{form}: {error}") from None
+    if not uri.path_in_repo:
+        raise UsageError(f"{form}: it names no file")
+    return replace(uri, path_in_repo=relative_location(uri.path_in_repo))
+
+
+def _beside(model: HfUri, read: Callable[[HfUri, str], bytes], location: str) -> bytes:
+    name = relative_location(location)
+    file = posixpath.join(posixpath.dirname(model.path_in_repo), name)
+    try:
+        return read(replace(model, path_in_repo=file), name)
+    except ModelError:
+        if "\\" not in name:
+            raise
+    return _beside(model, read, name.replace("\\", "/"))  # it was written on Windows
+
+
+def _cached(uri: HfUri) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _downloading(uri):
+        path = hf_hub_download(uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision)
+    return Path(path)
+
+
+def _from_bucket(uri: HfUri) -> bytes:
+    """Buckets have no revisions, so the hub's client keeps no copies of their files."""
+    from huggingface_hub import download_bucket_files
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "file")
+        with _downloading(uri):
+            download_bucket_files(uri.id, [(uri.path_in_repo, path)], raise_on_missing_files=True)
+        return read_file(path)
+
+
+@contextmanager
+def _downloading(uri: HfUri) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the client and its transports share no base class of errors
-        raise ModelError(f"{SCHEME}{repo}/{file} could not be downloaded: {error}") from error
+        raise ModelError(f"{uri.to_uri()} could not be downloaded: {error}") from error

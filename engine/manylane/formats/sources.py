@@ -60,8 +60,8 @@ def fetch(source: Source) -> Fetched:
     if isinstance(source, bytes | bytearray | memoryview):
         return Fetched(bytes(source))
     if isinstance(source, str) and source.startswith(hub.SCHEME):
-        path, download_beside = hub.download(source)
-        return Fetched(read_file(path), source, lambda name: read_file(download_beside(name)))
+        content, download_beside = hub.download(source)
+        return Fetched(content, source, download_beside)
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source)).absolute()
         return Fetched(read_file(path), os.fsdecode(source), partial(read_beside, path))

@@ -11,6 +11,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from manylane.formats.files import is_within
+
 _EXTENSIONS = (".onnx", ".tflite")
 
 
@@ -21,12 +23,14 @@ def find_models(folder: Path, near: str = "") -> dict[str, dict[str, Path]]:
     """
     prefix, found = near.partition(".")[0], []
     for entry in _list(folder):
-        if entry.startswith(prefix):
+        # A name must be text, in an address and in JSON.
+        name = os.fsencode(entry).decode(errors="backslashreplace")
+        if name.startswith(prefix):
             path = folder / entry
             if _is_model(folder, path):
-                found.append((path.stem, entry, {"1": path}))
+                found.append((name.removesuffix(path.suffix), name, {"1": path}))
             elif versions := _find_versions(folder, path):
-                found.append((entry, entry, versions))
+                found.append((name, name, versions))
     # Files that would have the same name keep their extensions.
     uses = Counter(name for name, _, _ in found)
     return {name if uses[name] == 1 else entry: versions for name, entry, versions in found}
@@ -47,8 +51,7 @@ def _find_versions(folder: Path, model: Path) -> dict[str, Path]:
 def _is_model(folder: Path, path: Path) -> bool:
     if path.suffix.lower() not in _EXTENSIONS:
         return False
-    target = Path(os.path.realpath(path))
-    return target.is_relative_to(folder) and os.path.isfile(target)  # noqa: PTH113
+    return is_within(folder, path) and os.path.isfile(path)  # noqa: PTH113
 
 
 def _list(folder: Path) -> list[str]:
@@ -57,4 +60,4 @@ def _list(folder: Path) -> list[str]:
         entries = os.listdir(folder)  # noqa: PTH208
     except OSError:  # It is a file, has just been removed, or is not ours to read.
         return []
-    return sorted(each for each in entries if each.isprintable() and not each.startswith("."))
+    return sorted(each for each in entries if not each.startswith("."))

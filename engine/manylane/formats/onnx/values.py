@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -152,13 +153,14 @@ class Decoder:
         return dense
 
     def _external(self, proto: TensorProto, needed: int) -> memoryview:
-        entries = {str(entry.key): str(entry.value) for entry in proto.external_data}
+        # Protobuf gives bytes for a name that is not UTF-8.
+        entries = {str(entry.key): os.fsdecode(entry.value) for entry in proto.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
         if self._read_external is None:
             raise ModelError(
                 f"its data is in the external file {location!r}: load the model by path"
             )
-        name = str(relative_location(location))  # one copy, however its name is spelled
+        name = relative_location(location)  # one copy, however its name is spelled
         if name not in self._files:
             try:
                 self._files[name] = memoryview(self._read_external(name))
