@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from random import Random
 from typing import Any
 
@@ -20,6 +20,7 @@ _EDGES = (0, 1, -1, 2, -2, 3, 4, 5, 7, 8, 17, 127, 128, 255, 256, -129, 1000, 65
 _WIDE_EDGES = ((1 << 31) - 1, -(1 << 31), 1 << 32, 1 << 62, (1 << 63) - 1, -(1 << 63))
 _REALS = (0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-45, 1e-20, 1e20, 3e38, np.inf, -np.inf, np.nan)
 _WORDS = b"SAME_UPPER SAME_LOWER VALID linear cubic nearest reflect edge wrap reverse x".split()
+_OPERATORS = sorted({each.name for each in onnx.defs.get_all_schemas() if not each.domain})
 
 
 def mutator(data: bytes) -> Mutator:
@@ -33,6 +34,27 @@ def awkward(value: Any, rng: Random) -> Any:
     if rng.random() < 0.5:
         return _wrap(rng.choice((value + 1, value - 1, value * 2, value // 2, -value)), 64)
     return rng.choice(_EDGES + _WIDE_EDGES)
+
+
+def change_array(array: Any, rng: Random) -> Any:
+    """A copy with an awkward element, or in a slightly different shape."""
+    if array.size and array.dtype.kind in "iuf" and rng.random() < 0.5:
+        array, at = array.copy(), rng.randrange(array.size)
+        where = slice(None) if rng.random() < 0.15 else at
+        array.flat[where] = np.array(awkward(array.flat[at].item(), rng)).astype(array.dtype)
+        return array
+    shape = list(array.shape)
+    if rng.random() < 0.15:
+        shape = rng.choice(([], [0], [1], [1, *shape], [*shape, 1], [array.size]))
+    else:
+        _change_list(shape, rng)
+    shape = [min(abs(dim), 2 * max(array.shape, default=1) + 1) for dim in shape]
+    return resized(array, shape)
+
+
+def resized(array: Any, shape: Sequence[int]) -> Any:
+    filler = np.array(["" if array.dtype.hasobject else 0]).astype(array.dtype)
+    return np.resize(array if array.size else filler, shape)
 
 
 def _wrap(value: int, bits: int) -> int:
@@ -196,12 +218,28 @@ def _change_operator(graph: onnx.GraphProto, rng: Random) -> None:
         node.ClearField("attribute")
         node.attribute.extend(donor.attribute)
         node.input[1:] = donor.input[1:]
+    elif not node.domain:
+        node.op_type = rng.choice(_OPERATORS)
+        known = onnx.defs.get_schema(node.op_type).attributes
+        for attribute in [each for each in node.attribute if each.name not in known]:
+            node.attribute.remove(attribute)
+
+
+def _change_arity(graph: onnx.GraphProto, rng: Random) -> None:
+    """Asks a node for one output more, or takes its last input away."""
+    node = rng.choice(graph.node)
+    if rng.random() < 0.5:
+        del node.input[-1:]
+    else:
+        node.output.append(name := f"extra{len(graph.output)}")
+        graph.output.append(onnx.ValueInfoProto(name=name))
 
 
 _ONNX_CHANGES = (
     *[_change_attribute, _change_constant] * 3,
     *[_add_attribute, _change_input, _rewire] * 2,
     _change_operator,
+    _change_arity,
 )
 
 

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +25,13 @@ BENCH = Path(__file__).parents[2] / "bench"
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(BENCH)
     return importlib.import_module
+
+
+def fuzz(*arguments, env=None):
+    command = [sys.executable, BENCH / "fuzz.py", *arguments]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=900, env=env, check=False
+    )
 
 
 def onnx_model():
@@ -63,8 +72,7 @@ UNCHECKED = pytest.mark.xfail(reason="the TFLite importer lacks checks of its ow
 @pytest.mark.parametrize("make", [onnx_model, pytest.param(tflite_model, marks=UNCHECKED)])
 def test_damaged_models_load_and_run_or_are_refused(make, tmp_path):
     (file := tmp_path / "model").write_bytes(make())
-    command = [sys.executable, BENCH / "fuzz.py", "--count=300", file]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    result = fuzz("--count=300", file)
     assert result.returncode == 0, result.stdout + result.stderr
     tally = json.loads(result.stdout.partition("300 copies: ")[2].splitlines()[0])
     assert tally["ran"] > 30 and tally["refused at load"] > 30
@@ -74,7 +82,18 @@ def test_the_fuzzer_does_not_take_a_stray_exception_for_a_refusal(bench):
     for error in (IndexError(), ml.InternalError("a bug"), ml.ManylaneError("no compiler")):
         runtime = mock.Mock(**{"load_blocking.side_effect": error})
         with pytest.raises(type(error)):
-            bench("fuzz").attempt(runtime, b"", Random(0))
+            bench("fuzz").attempt(runtime, b"", Random(0), {})
+
+
+def test_the_fuzzer_fails_on_a_bug_in_the_engine(tmp_path):
+    (file := tmp_path / "model").write_bytes(onnx_model())
+    (tmp_path / "sitecustomize.py").write_text(
+        "from manylane.optimizer import driver\ndriver.fold = lambda graph: graph.missing"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = fuzz("--count=20", file, env=os.environ | {"PYTHONPATH": path})
+    assert result.returncode == 1
+    assert re.search(r"failed optimizer/driver.py:\d+ AttributeError", result.stdout)
 
 
 @pytest.mark.parametrize("kind", ["chain", "elementwise fan-out", "cpu and reference"])
