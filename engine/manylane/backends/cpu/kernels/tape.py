@@ -43,15 +43,12 @@ from manylane.backends.cpu.layout import (
 from manylane.backends.cpu.vectors import Ints, address, inline, typed
 from manylane.backends.cpu.vectors.entry import routine
 from manylane.backends.cpu.vectors.system import (
-    FLUSH_DENORMALS,
     atomic_add,
     atomic_read,
     atomic_write,
     call_kernel,
     clock_ns,
     compare_and_swap,
-    float_mode,
-    set_float_mode,
     spin,
     yield_core,
 )
@@ -69,8 +66,6 @@ def advance(crew: int, index: int, until_ns: int, _: int) -> int:
     """Runs the tape set up in lane `index`. Gives the position to resume from, or how it ended."""
     lane = _lane(crew, index)
     _begin(lane)
-    mode = float_mode()
-    set_float_mode(mode | FLUSH_DENORMALS)
     done = waits = 0
     while atomic_read(lane + CLAIM) >> STEP_SHIFT < lane[STEP_COUNT]:
         if atomic_read(lane + STATUS) or atomic_read(lane + PAUSE):
@@ -78,11 +73,10 @@ def advance(crew: int, index: int, until_ns: int, _: int) -> int:
         _give_way(lane)
         if _run_one_item(lane, lane, index & 1, 1):
             done, waits = done + 1, 0
-            if done % ITEMS_PER_CLOCK_READ == 0 and clock_ns() > until_ns:
+            if done % ITEMS_PER_CLOCK_READ == 1 and clock_ns() > until_ns:
                 break
         else:
             waits = _wait(waits)
-    set_float_mode(mode)
     return _end(lane)
 
 
@@ -90,8 +84,6 @@ def advance(crew: int, index: int, until_ns: int, _: int) -> int:
 def assist(crew: int, index: int, lanes: int, _: int) -> int:
     """Joins the runs of other lanes until this one is paused or finds none for a while."""
     lane = _lane(crew, index)
-    mode = float_mode()
-    set_float_mode(mode | FLUSH_DENORMALS)
     other, waits, idle_since = index, 0, clock_ns()
     while not atomic_read(lane + PAUSE) and clock_ns() < idle_since + LINGER_NS:
         other = (other + 1) % lanes
@@ -100,7 +92,6 @@ def assist(crew: int, index: int, lanes: int, _: int) -> int:
             waits, idle_since = 0, clock_ns()
         else:
             waits = _wait(waits)
-    set_float_mode(mode)
     return 0
 
 

@@ -11,7 +11,6 @@ from numba.core import cgutils, types
 from manylane.backends.cpu.vectors.primitive import I32, TARGET, WORD, Typed, call, primitive
 
 _VOID = ir.VoidType()
-FLUSH_DENORMALS = 0x8040 if TARGET.is_x86 else 1 << 24
 
 
 @primitive
@@ -57,24 +56,6 @@ def spin(code: Any) -> None:
 @primitive
 def yield_core(code: Any) -> None:
     call(code, "sched_yield", I32)
-
-
-@primitive
-def float_mode(code: Any) -> Typed:
-    if not TARGET.is_x86:
-        return Typed(types.int64, call(code, "llvm.aarch64.get.fpcr", WORD))
-    mode = cgutils.alloca_once(code, I32)
-    call(code, "llvm.x86.sse.stmxcsr", _VOID, mode)
-    return Typed(types.int64, code.zext(code.load(mode), WORD))
-
-
-@primitive
-def set_float_mode(code: Any, mode: Typed) -> None:
-    if TARGET.is_x86:
-        place = cgutils.alloca_once_value(code, code.trunc(mode.ir, I32))
-        call(code, "llvm.x86.sse.ldmxcsr", _VOID, place)
-    else:
-        call(code, "llvm.aarch64.set.fpcr", _VOID, mode.ir)
 
 
 @primitive
