@@ -1,6 +1,7 @@
 """Product kernels are compiled for CPUs that the tests may not be running on."""
 
 import json
+import re
 import subprocess
 from unittest import mock
 
@@ -46,6 +47,10 @@ def listing(tmp_path):
     return compile_
 
 
+def blocks(assembly):
+    return re.split(r"^(?:\S+:|\t(?:j\w+|b|b\.\w+|[ct]bn?z)\t).*$", assembly, flags=re.M)
+
+
 def of_floats(g, x):
     return g.MatMul(x, noise(16, 4))
 
@@ -61,7 +66,8 @@ def of_bytes(g, x):
     [
         (ZEN5, of_bytes, np.uint8, "float32", "vpdpbusd"),
         (ZEN5, of_floats, np.float32, "bfloat16", "vdpbf16ps"),
-        (NEOVERSE, of_bytes, np.uint8, "float32", "mla"),
+        (NEOVERSE, of_floats, np.float32, "float32", "fmla"),
+        (NEOVERSE, of_bytes, np.uint8, "float32", "smull2?|smlal2?"),
     ],
 )
 def test_products_compile(cpu, build, dtype, precision, instruction, listing):
@@ -73,8 +79,11 @@ def test_products_compile(cpu, build, dtype, precision, instruction, listing):
     ):
         program(build, [noise(4, 16, dtype=dtype)], "cpu", precision=precision)
     (product,) = [each for each in kernels if each.name.startswith("product.")]
-    assert instruction in listing(cpu, product.name, product.options)
+    assembly = listing(cpu, product.name, product.options)
+    # Each sum of a whole tile needs one, within one stretch of code without a label or a branch.
+    counts = [len(re.findall(rf"^\t(?:{instruction})\t", part, re.M)) for part in blocks(assembly)]
+    assert max(counts) >= product.options["rows"] * product.options["vectors"]
 
 
 def test_the_tape_compiles_for_arm(listing):
-    assert "FPCR" in listing(NEOVERSE, "tape.advance", {})
+    assert re.search(r"^\t(ldar|ldaxr)\t", listing(NEOVERSE, "tape.advance", {}), re.M)
