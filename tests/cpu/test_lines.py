@@ -54,3 +54,13 @@ def test_layer_norm_over_several_axes_with_computed_weights():
 def test_layer_norm_keeps_a_small_variance_beside_a_large_mean():
     x, scale = noise(5, 384) + 1000, np.ones(384, np.float32)
     check(lambda g, x: g.LayerNormalization(x, scale), x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("length", "axis"), [(2, 1), (37, 1), (37, 0), (66_000, 1), (4100, 0)])
+def test_log_softmax_keeps_the_small_loss_of_a_confident_line(length, axis):
+    x = noise(3, length) - 40
+    x[0, 0], x[1, -1], x[2, [0, -1]] = 1, 2, 3
+    shifted = x.astype(np.float64) - x.max(1, keepdims=True)
+    others = np.sort(np.exp(shifted), 1)[:, :-1].sum(1, keepdims=True)
+    (y,) = check(lambda g, x: g.LogSoftmax(x, axis=axis), x if axis else x.T.copy())
+    np.testing.assert_allclose(y if axis else y.T, shifted - np.log1p(others), rtol=1e-4)

@@ -11,15 +11,14 @@ LEFT_TO_CHANCE = {
 """These compare one unseeded draw with another, so they neither pass nor fail reliably."""
 
 
-def known_failures(backends):
+def known_failures():
     lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
-    entries = [line.split() for line in lines if line and not line.startswith("#")]
-    return {name for name, *only_with in entries if set(only_with) <= set(backends)}
+    return {line for line in lines if line and not line.startswith("#")}
 
 
 @pytest.mark.parametrize("backends", [("reference",), ("cpu", "reference")], ids="+".join)
 def test_only_the_known_cases_fail(backends):
-    failures, known = {}, known_failures(backends)
+    failures, known = {}, known_failures()
     for case in node_suite.cases():
         try:
             node_suite.check(case, backends=backends)

@@ -138,9 +138,16 @@ def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[s
         with suppress(Unknown):
             _check_outputs(definition, tensors, attributes)
     with np.errstate(all="ignore"):
-        results = definition.compute(*values, **attributes)
+        results = definition.compute(*map(_with_plain_truth, values), **attributes)
     results = results if isinstance(results, tuple) else (results,)
     return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+
+
+def _with_plain_truth(value: Value) -> Value:
+    """NumPy takes any byte but zero for True, and casts and views of `ml_dtypes` do not."""
+    if isinstance(value, np.ndarray) and value.dtype == bool:
+        return np.asarray(value.view(np.uint8) != 0)
+    return value
 
 
 def _check_outputs(

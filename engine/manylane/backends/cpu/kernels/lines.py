@@ -3,6 +3,8 @@
 All of them summarize a line as a centre (its peak, its mean or zero) and a total of terms about
 that centre, and then apply the two. A row is read along its lanes, and its statistics are the same
 in every lane. Columns are read side by side, one in each lane.
+
+LogSoftmax keeps its total less one, which is the peak's own term, or a small rest would round away.
 """
 
 from typing import Any, NamedTuple
@@ -32,11 +34,12 @@ from manylane.backends.cpu.vectors import (
     where,
 )
 from manylane.backends.cpu.vectors.entry import Entry
-from manylane.backends.cpu.vectors.functions import LOG2_E, exp2_negative, log
+from manylane.backends.cpu.vectors.functions import LOG2_E, exp2_negative
+from manylane.backends.cpu.vectors.more_functions import log1p
 
 KINDS = ("softmax", "log_softmax", "layer", "rms", "l1", "l2")
 SOFTMAX, LOG_SOFTMAX, LAYER, RMS, L1, L2 = range(len(KINDS))
-PEAK, SUM, SQUARES, MAGNITUDES, POWERS = range(5)
+PEAK, SUM, SQUARES, MAGNITUDES, POWERS, PEAKS, LESSER_POWERS = range(7)
 
 LOWEST = float(np.finfo(np.float32).min)  # a finite peak keeps a piece of only -inf from being NaN
 SHORT_ROW = 9  # up to here, turning rows into columns costs less than reducing across lanes
@@ -159,7 +162,10 @@ def summarize(method: int, x: Floats, line: Line, saved: Floats) -> tuple[Vector
     centre = splat(np.float32(0))
     if method in (SOFTMAX, LOG_SOFTMAX):
         centre = _fold(PEAK, x, line, centre, saved)
-        return centre, _fold(POWERS, x, line, centre, saved)
+        if method == SOFTMAX:
+            return centre, _fold(POWERS, x, line, centre, saved)
+        ties = _fold(PEAKS, x, line, centre, saved) - 1.0
+        return centre, ties + _fold(LESSER_POWERS, x, line, centre, saved)
     if method == LAYER:
         total = _fold(SUM, x, line, centre, saved)
         mean = total / line.length
@@ -178,7 +184,7 @@ def _merge(method: int, summaries: Floats, lines: Lines) -> tuple[Vector, Vector
     """The summary of a line, from those of its pieces."""
     is_softmax = method in (SOFTMAX, LOG_SOFTMAX)
     origin = centre = load(summaries)
-    total = shift = splat(np.float32(0))
+    total = shift = peaks = splat(np.float32(0))
     for piece in range(lines.pieces):
         own = load(summaries + 2 * LANES * piece)
         centre = maximum(own, centre)
@@ -188,12 +194,15 @@ def _merge(method: int, summaries: Floats, lines: Lines) -> tuple[Vector, Vector
     for piece in range(lines.pieces):
         distance = load(summaries + 2 * LANES * piece) - centre
         own = load(summaries + 2 * LANES * piece + LANES)
-        if is_softmax:
+        if method == SOFTMAX:
             total += own * exp2_negative(distance * LOG2_E)
+        elif method == LOG_SOFTMAX:
+            total += where(distance == 0.0, own, (own + 1.0) * exp2_negative(distance * LOG2_E))
+            peaks = where(distance == 0.0, peaks + 1.0, peaks)
         else:
             count = min(lines.piece, lines.length - piece * lines.piece)
             total += own + distance * distance * count
-    return centre, total
+    return centre, total + (peaks - 1.0) if method == LOG_SOFTMAX else total
 
 
 @inline
@@ -225,6 +234,10 @@ def _add(term: int, total: Vector, x: Vector, centre: Vector, saved: Floats) -> 
         return maximum(x, total)
     if term == SQUARES:
         return fma(x - centre, x - centre, total)
+    if term == PEAKS:
+        return where(x - centre == 0.0, total + 1.0, total)
+    if term == LESSER_POWERS:
+        return where(x - centre == 0.0, total, total + exp2_negative((x - centre) * LOG2_E))
     if term == POWERS:
         x = exp2_negative((x - centre) * LOG2_E)
         store(saved, x)
@@ -236,10 +249,10 @@ def _factor(method: int, total: Vector, length: int, epsilon: float) -> Vector:
     if method == SOFTMAX:
         return 1.0 / total
     if method == LOG_SOFTMAX:
-        return log(total)
+        return log1p(total)
     if method in (LAYER, RMS):
         return 1.0 / sqrt(total / length + epsilon)
-    return where(total == 0.0, 0.0, 1.0 / (total if method == L1 else sqrt(total)))
+    return where(total == 0.0, np.inf, total if method == L1 else sqrt(total))
 
 
 @inline
@@ -282,8 +295,8 @@ def _result(
         return load(finish.saved + index * LANES) * factor
     if method == LOG_SOFTMAX:
         return load(x, count) - centre - factor
-    if method in (L1, L2):
-        return load(x, count) * factor
+    if method in (L1, L2):  # a tiny norm has no reciprocal
+        return load(x, count) / factor
     normal, at = (load(x, count) - centre) * factor, start + index * LANES
     if method == LAYER:
         return fma(normal, load(finish.scale + at, count), load(finish.bias + at, count))

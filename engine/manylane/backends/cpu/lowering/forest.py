@@ -87,8 +87,6 @@ def _branches(tables: dict[str, Any]) -> Array:
 
 
 def _above(edge: Array) -> Array:
-    """The next number, but never a denormal one, which kernels take for zero."""
-    tiny = np.finfo(np.float64).tiny
+    """The next number. Nothing is above infinity, and no comparison with NaN holds."""
     with np.errstate(all="ignore"):
-        above = np.nextafter(edge, np.inf)
-    return np.select([edge == np.inf, (edge >= 0) & (edge < tiny)], [np.nan, tiny], above)
+        return np.where(edge == np.inf, np.nan, np.nextafter(edge, np.inf))

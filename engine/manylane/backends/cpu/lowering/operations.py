@@ -64,6 +64,8 @@ def is_elementwise(layer: Layer) -> bool:
 def translate(chain: Chain, layer: Layer, operands: Sequence[Value | None]) -> Value:
     """Adds a layer's instructions. float16 is computed in float32, as the reference does."""
     wide: list[Any] = [chain.cast(x, FLOAT) if x and x.dtype == HALF else x for x in operands]
+    if layer.op in _PREDICATES.split():  # to NumPy, any byte but zero is the same True
+        wide = [chain.apply("Not", chain.apply("Not", x)) if x.dtype == _BOOL else x for x in wide]
     if special := _SPECIAL.get(layer.op):
         result = special(chain, layer, *wide)
     else:

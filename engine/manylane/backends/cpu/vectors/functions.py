@@ -1,7 +1,7 @@
 """Elementary functions of float32 vectors, good to a few units in the last place.
 
 The polynomials are minimax fits, highest power first. NaN and the infinities give what NumPy
-gives, and results too small for a normal float32 are zero.
+gives. Where the tail of a sigmoid or a GELU is too small for a normal float32, it is zero.
 """
 
 import math
@@ -65,24 +65,30 @@ def exp2_negative(x: Vector) -> Vector:
 
 @inline
 def exp(x: Vector) -> Vector:
-    x = clamp(x, -88.0, 89.0)
-    rounded = minimum(ROUNDER + 127, fma(x, LOG2_E, ROUNDER))
-    whole = rounded - ROUNDER
+    x = clamp(x, -105.0, 89.0)
+    whole = fma(x, LOG2_E, ROUNDER) - ROUNDER
     # ln 2 in two parts, of which the first times a small integer is exact.
     rest = fma(whole, 0.693359375 - LN_2, fma(whole, -0.693359375, x)) * LOG2_E
-    beyond = rest > 0.51  # only in the last half octave below overflow, where whole stops at 127
-    fraction = polynomial(where(beyond, rest - 1.0, rest), EXP2)
-    power = reinterpret(reinterpret(rounded, np.int32) << 23, np.float32)
-    return power * where(beyond, fraction + fraction, fraction)
+    # The power in two factors, since near either end of the range it is no normal number itself.
+    exponent = convert(whole, np.int32)
+    half = exponent >> 1
+    return polynomial(rest, EXP2) * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+@inline
+def _power_of_two(exponent: Vector) -> Vector:
+    return reinterpret(exponent + 127 << 23, np.float32)
 
 
 @inline
 def log(x: Vector) -> Vector:
-    bits = reinterpret(x, np.int32)
+    is_denormal = x < 2.0**-126
+    bits = reinterpret(where(is_denormal, x * 2.0**23, x), np.int32)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
     mantissa = reinterpret(bits - (exponent << 23), np.float32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    result = fma(convert(exponent, np.float32), LN_2, ratio * polynomial(ratio * ratio, ATANH))
+    whole = convert(where(is_denormal, exponent - 23, exponent), np.float32)
+    result = fma(whole, LN_2, ratio * polynomial(ratio * ratio, ATANH))
     special = where(x == 0.0, -np.inf, where(x < 0.0, np.nan, x))
     return where((x > 0.0) & (x < np.inf), result, special)
 

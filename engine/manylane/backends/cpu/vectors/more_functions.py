@@ -61,7 +61,7 @@ sin, cos = _wave("sin", 0.0), _wave("cos", 0.5)
 
 @inline
 def from_half(x: Vector) -> Vector:
-    """float16, given as its bits. No step has a denormal, which would be flushed to zero."""
+    """float16, given as its bits. No step has a denormal, which some CPUs are slow at."""
     bits = convert(x, np.int32)
     size = bits & 0x7FFF
     normal = (size << 13) + where(size >= 0x7C00, (size & 0) + (224 << 23), 112 << 23)
