@@ -30,8 +30,8 @@ from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
-from mutations import mutator, resized
-from originals import Feeds, File, NodeCase, converted, node_cases
+from mutations import converted, mutator, resized
+from originals import Feeds, File, NodeCase, node_cases
 
 import manylane as ml
 from manylane.operators import OPERATORS

@@ -57,6 +57,15 @@ def resized(array: Any, shape: Sequence[int]) -> Any:
     return np.resize(array if array.size else filler, shape)
 
 
+def converted(array: Any, dtype: Any) -> Any:
+    """`array` in any other element type, with as much of its values as comes easily."""
+    if array.dtype == dtype:
+        return array
+    numbers = np.ones(array.shape) if array.dtype.hasobject else array
+    numbers = numbers.real.astype(np.float32)
+    return numbers.astype(str).astype(object) if dtype.hasobject else numbers.astype(dtype)
+
+
 def _wrap(value: int, bits: int) -> int:
     return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
 
@@ -175,7 +184,9 @@ def _change_constant(graph: onnx.GraphProto, rng: Random) -> None:
         _change_list(shape := list(array.shape), rng)
         shape = [min(abs(dim), 2 * max(array.shape, default=1)) for dim in shape]
         dtype = rng.choice("?bBiqefd") if rng.random() < 0.2 else array.dtype
-        array = np.resize(array, shape if np.prod(shape) < 1 << 22 else ()).astype(dtype)
+        array = converted(
+            resized(array, shape if np.prod(shape) < 1 << 22 else ()), np.dtype(dtype)
+        )
     else:
         return
     tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))

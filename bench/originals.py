@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from mutations import Mutator, change_array, mutator
+from mutations import Mutator, change_array, converted, mutator
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
@@ -77,15 +77,6 @@ def node_cases(pattern: str) -> list[NodeCase]:
     with np.errstate(all="ignore"):
         named = [case for case in load_model_tests(kind="node") if re.search(pattern, case.name)]
     return [case for case in map(NodeCase, named) if case.size <= _LARGEST_CASE]
-
-
-def converted(array: Any, dtype: Any) -> Any:
-    """`array` in any other element type, with as much of its values as comes easily."""
-    if array.dtype == dtype:
-        return array
-    numbers = np.ones(array.shape) if array.dtype.hasobject else array
-    numbers = numbers.real.astype(np.float32)
-    return numbers.astype(str).astype(object) if dtype.hasobject else numbers.astype(dtype)
 
 
 def _retype(feeds: Feeds, name: str, rng: Random) -> None:

@@ -12,13 +12,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from manylane.errors import ModelError, UsageError
 from manylane.graph import Dim, DType, Graph, Layer, Tensor, dims
 from manylane.limits import MAX_LAYERS
-from manylane.operators import blame, make_layer
+from manylane.operators import OPERATORS, blame, make_layer
 from manylane.operators.application import check_size
+from manylane.operators.elements import family
+from manylane.operators.signature import fits
 from manylane.optimizer.families import ELEMENTWISE
 
 Operand: TypeAlias = Tensor | ArrayLike | None
 
-_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "precision", "stash_type", "to")
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "precision", "stash_type", "to")
 
 
 class GraphBuilder:
@@ -77,13 +79,15 @@ class GraphBuilder:
         **attributes: Any,
     ) -> Tensor | list[Tensor]:
         """Adds an ONNX operator, or a custom one. Gives its output, or a list of `outputs`."""
+        if not isinstance(op, str):
+            raise UsageError(f"an operator is given by its name, not as {op!r}")
         if len(self._layers) >= MAX_LAYERS:
             raise ModelError(f"a graph may have at most {MAX_LAYERS:,} layers")
         if outputs is not None and not (isinstance(outputs, int) and outputs <= MAX_LAYERS):
             raise UsageError(f"outputs is {outputs!r}, and must be the number of outputs")
         name = name or f"{op}_{len(self._layers)}"
         with blame(f"{op} {name!r}", ModelError):
-            attributes = {key: _attribute(key, value) for key, value in attributes.items()}
+            attributes = {key: _attribute(op, key, value) for key, value in attributes.items()}
         tensors = self._tensors(op, inputs)
         count = 1 if outputs is None else outputs
         layer = make_layer(op, tensors, attributes, outputs=count, name=name)
@@ -137,14 +141,23 @@ def _element_type(dtype: DTypeLike) -> DType:
         result = np.dtype(dtype)
     except (TypeError, ValueError) as error:
         raise ModelError(f"{dtype!r} is not an element type") from error
-    return np.dtype(object) if result.kind == "U" else result.newbyteorder("=")
+    result = np.dtype(object) if result.kind == "U" else result.newbyteorder("=")
+    if family(result) is None:
+        raise ModelError(f"{result} is not an element type that a tensor can have")
+    return result
 
 
-def _attribute(key: str, value: Any) -> Any:
+def _attribute(op: str, key: str, value: Any) -> Any:
     if key in _TYPE_ATTRIBUTES and value is not None:
         return _element_type(value)
+    if (
+        isinstance(value, np.ndarray)
+        and op in OPERATORS
+        and not fits(value, OPERATORS[op].hints.get(key))
+    ):
+        value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return tuple(_attribute(key, each) for each in value)
+        return tuple(_attribute(op, key, each) for each in value)
     if isinstance(value, np.generic):
         return value.item()
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -8,7 +8,6 @@ and `a != b` only "not provably equal". A question that symbols cannot answer ra
 from __future__ import annotations
 
 import itertools
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -268,7 +267,7 @@ def _divide(dividend: Dim, divisor: Dim) -> Dim:
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "broadcast": _broadcast,
-    "floordiv": operator.floordiv,
+    "floordiv": _divide,
     "max": maximum,
     "min": minimum,
 }

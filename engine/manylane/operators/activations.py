@@ -13,12 +13,15 @@ from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
 from manylane.operators.arguments import require_scalar, require_shape, same_type, widened
 from manylane.operators.definition import Meaning, ShapeRule, operator, same_shape
+from manylane.operators.elements import (
+    REALS,
+)
 from manylane.operators.elementwise import erf
 
 
 def activation(name: str, shape: ShapeRule = same_shape) -> Callable[[Meaning], Meaning]:
     def define(meaning: Meaning) -> Meaning:
-        return operator(name, shape=shape, dtype=same_type)(widened(meaning))
+        return operator(name, shape=shape, dtype=same_type, takes=(REALS,))(widened(meaning))
 
     return define
 

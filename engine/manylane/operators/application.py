@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from manylane.faults import locating
 from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
+from manylane.operators.signature import check_arguments
 
 _WIDEST_ELEMENT = 16
 
@@ -96,12 +96,12 @@ def _shapes_without_values(definition: Operator, layer: Layer) -> Sequence[Shape
         hidden = tensor.value is None and tensor.symbolic is None
         if hidden and isinstance(tensor.size, int) and tensor.size <= 2 * MAX_RANK:
             values = np.empty(tensor.size, object)
-            values[:] = [dims.unknown() for _ in values]
+            # A symbol is a length, whereas these may have either sign.
+            values[:] = [dims.unknown() - dims.unknown() for _ in values]
             guesses.update(symbol for value in values for symbol in dims.symbols(value))
             inputs[slot] = replace(tensor, symbolic=values.reshape(tensor.shape))
 
     def forget(dim: Dim) -> Dim:
-        # Symbols are taken to be lengths, which these values need not be.
         return dim if guesses.isdisjoint(dims.symbols(dim)) else dims.unknown()
 
     if not guesses:
@@ -133,7 +133,7 @@ def check_size(shape: Shape, itemsize: int) -> None:
 
 def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
     """The outputs of an operator without subgraphs, as a list. Sizes are checked first."""
-    if definition.shape and all(v is None or isinstance(v, np.ndarray) for v in values):
+    if all(value is None or isinstance(value, np.ndarray) for value in values):
         tensors = [None if value is None else Tensor.constant(value) for value in values]
         with suppress(Unknown):
             _check_outputs(definition, tensors, attributes)
@@ -153,6 +153,8 @@ def _with_plain_truth(value: Value) -> Value:
 def _check_outputs(
     definition: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
 ) -> None:
+    if definition.outline is not None:
+        definition.outline(*inputs, **attributes)
     for slot, shape in enumerate(output_shapes(definition, inputs, attributes)):
         check_size(shape or (), 1)
         # The type rule is asked only where its answer can matter.
@@ -174,28 +176,3 @@ def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
             yield
         except ModelError as error:
             raise error_type(f"{layer}: {error}") from error
-
-
-def unsupported_attributes(definition: Operator, attributes: Mapping[str, Any]) -> list[str]:
-    unsupported = [name for name in attributes if name not in definition.defaults]
-    for name, allowed in definition.choices.items():
-        value = attributes.get(name, inspect.Parameter.empty)
-        if value is not inspect.Parameter.empty and not _is_among(value, allowed):
-            unsupported.append(f"{name}={value!r}")
-    return unsupported
-
-
-def _is_among(value: Any, choices: tuple[Any, ...]) -> bool:
-    return not isinstance(value, np.ndarray) and value in choices
-
-
-def check_arguments(layer: Layer, definition: Operator) -> None:
-    if unsupported := unsupported_attributes(definition, layer.attributes):
-        raise UnsupportedError(f"attribute {', '.join(unsupported)} of {layer.op}")
-    for name, value in layer.attributes.items():
-        if value is inspect.Parameter.empty:
-            raise ModelError(f"{layer}: attribute {name} is missing")
-    least, most = definition.arity
-    if not least <= len(layer.inputs) <= most or None in layer.inputs[:least]:
-        expected = least if least == most else f"{least} to {most}"
-        raise ModelError(f"{layer}: it has {len(layer.operands)} inputs, and takes {expected}")

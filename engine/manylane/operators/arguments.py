@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from operator import index
 from typing import Any, TypeVar, cast
@@ -12,6 +13,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
+from manylane.operators.elements import Elements, family
 
 Function = TypeVar("Function", bound=Callable[..., Array])
 
@@ -37,6 +39,13 @@ def scalar(tensor: Tensor) -> Any:
     if len(values) != 1:
         raise ModelError(f"expected one value, and got {len(values)}")
     return values[0]
+
+
+def whole(value: float, role: str) -> int:
+    """`value` without its fraction."""
+    if not math.isfinite(value):
+        raise ModelError(f"{role} is {value}, and must be finite")
+    return int(value)
 
 
 def require_scalar(tensor: Tensor | None, role: str) -> None:
@@ -82,6 +91,12 @@ def require_integers(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and tensor.dtype.kind not in "iu":
             raise ModelError(f"input {tensor.name!r} must hold integers, not {tensor.dtype}")
+
+
+def require_family(dtype: DType | None, allowed: Elements, role: str) -> None:
+    """For an element type that an attribute gives, if it gives one."""
+    if dtype is not None and not ((found := family(dtype)) and found in allowed):
+        raise ModelError(f"{role} is {dtype}, and must be a type of {allowed}")
 
 
 def data_then_integers(data: Tensor, *integers: Tensor | None, **_: Any) -> DType:

@@ -68,7 +68,10 @@ def _parse(texts: Array, to: DType) -> Array:
         return int(text) if to.kind in "iu" and text.strip("+- ").isdigit() else float(text)
 
     wide = to if to.kind in "iu" and to.itemsize == 8 else np.float64
-    return np.array([number(text) for text in texts.flat], wide).reshape(texts.shape)
+    try:
+        return np.array([number(text) for text in texts.flat], wide).reshape(texts.shape)
+    except (OverflowError, ValueError) as error:
+        raise ModelError(f"a string is not a number of type {to}: {error!s:.120}") from error
 
 
 def _format(x: Array) -> Array:

@@ -19,9 +19,10 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Layer, Tensor, Unknown
-from manylane.operators.application import blame, check_arguments, make_layer
+from manylane.operators.application import blame, make_layer
 from manylane.operators.definition import Meaning, Operator
 from manylane.operators.foresight import Foresight
+from manylane.operators.signature import check_arguments
 
 Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
 Results: TypeAlias = tuple[Tensor | None, ...]

@@ -13,6 +13,11 @@ from manylane.graph.dims import differ
 from manylane.operators.application import check_size
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    BOOLEANS,
+    INTEGERS,
+    NUMBERS,
+)
 from manylane.operators.operands import (
     along,
     channels_first,
@@ -159,7 +164,7 @@ def col2im_shape(x: Tensor, image_shape: Tensor, block_shape: Tensor, **sliding:
     return (batch, divide_evenly(rows, math.prod(geometry.kernel), "the rows"), *image)
 
 
-@operator("Col2Im", shape=col2im_shape, shaped_by=(1, 2))
+@operator("Col2Im", shape=col2im_shape, shaped_by=(1, 2), takes=(NUMBERS | BOOLEANS, INTEGERS))
 def col2im(
     x: Array,
     image_shape: Array,
@@ -169,7 +174,9 @@ def col2im(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    image, tap_count = tuple(image_shape.tolist()), int(np.prod(block_shape))
-    geometry = window(image, block_shape.tolist(), strides=strides, dilations=dilations, pads=pads)
+    image, tap_count = tuple(image_shape.ravel().tolist()), int(np.prod(block_shape))
+    geometry = window(
+        image, block_shape.ravel().tolist(), strides=strides, dilations=dilations, pads=pads
+    )
     columns = x.reshape(len(x), x.shape[1] // tap_count, tap_count, *geometry.output)
     return fold(columns, geometry, image)

@@ -19,9 +19,16 @@ from manylane.operators.arguments import (
     require_scalar,
     same_type,
     scalar,
+    whole,
     widen,
 )
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    ANYTHING,
+    BOOLEANS,
+    QUANTIZED,
+    REALS,
+)
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -49,16 +56,22 @@ def range_shape(start: Tensor, limit: Tensor, delta: Tensor, **_: Any) -> Shape:
     if is_float(start.dtype):
         # Subtracting in the tensors' own precision is what exporters count on.
         distance = widen(limit.array.reshape(())) - widen(start.array.reshape(()))
-        return (max(math.ceil(float(distance) / float(step)), 0),)
+        if not math.isfinite(steps := float(distance) / float(step)):
+            raise ModelError(f"there is no range from {first} to {last} in steps of {step}")
+        return (max(math.ceil(steps), 0),)
     count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
     return (maximum(count, 0),)
 
 
-@operator("Range", shape=range_shape, dtype=same_type, shaped_by=(0, 1, 2))
+@operator("Range", shape=range_shape, dtype=same_type, shaped_by=(0, 1, 2), takes=(REALS,))
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: Any = FLOAT32) -> Array:
     """Floats are computed in float64, which is at least what any `stash_type` asks for."""
     (count,) = range_shape(*constants(start, limit, delta))
-    return (start.item() + np.arange(int(count)) * delta.item()).astype(start.dtype)
+    first, step = (
+        each.reshape(()).astype(np.float64 if is_float(each.dtype) else np.int64)
+        for each in (start, delta)
+    )
+    return (first + np.arange(int(count)) * step).astype(start.dtype)
 
 
 def eye_shape(x: Tensor, **_: Any) -> Shape:
@@ -95,11 +108,17 @@ def one_hot_shape(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int =
     if values.size != 2 and isinstance(values.size, int):
         raise ModelError(f"the values must be [off, on], and have shape {list(values.dims)}")
     axis = normalize_axis(axis, indices.rank + 1)
-    classes = int(scalar(depth)) if is_float(depth.dtype) else scalar(depth)
+    classes = whole(scalar(depth), "the depth") if is_float(depth.dtype) else scalar(depth)
     return (*indices.dims[:axis], classes, *indices.dims[axis:])
 
 
-@operator("OneHot", shape=one_hot_shape, dtype=lambda *inputs, **_: inputs[2].dtype, shaped_by=(1,))
+@operator(
+    "OneHot",
+    shape=one_hot_shape,
+    dtype=lambda *inputs, **_: inputs[2].dtype,
+    shaped_by=(1,),
+    takes=(QUANTIZED | BOOLEANS, REALS, ANYTHING),
+)
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     classes, wanted = int(depth.item()), indices.astype(np.int64)
     hot = np.where(wanted < 0, wanted + classes, wanted)[..., None] == np.arange(classes)

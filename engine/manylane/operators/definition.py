@@ -3,6 +3,7 @@
 Operators follow the newest ONNX opset, and importers translate to them. The meaning is one
 function: its positional parameters are the inputs, and its keyword-only parameters, with their
 defaults, are the attributes. A `Literal` annotation lists the values that an attribute may take.
+Attributes and the kinds of inputs are checked against the annotations when a layer is made.
 A keyword named `output_count` is filled in with the number of the layer's outputs.
 
     @operator("Flatten", shape=flatten_shape)
@@ -12,6 +13,7 @@ Rules take the same arguments, with a `Tensor` in place of each array. A shape r
 or a list of shapes for several outputs. It raises `ModelError` for inputs that do not fit
 together, and kernels rely on that: given numbers, a rule checks everything that an index is
 computed from. It raises `Unknown` (which `Tensor` and `Dim` do for it) where it cannot tell yet.
+A meaning raises `ModelError` for values that it cannot take. Any other exception is a bug.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from numpy.typing import DTypeLike
 
 from manylane.graph import Kind, Shape, Tensor, Value
+from manylane.operators.elements import ANYTHING, Elements
 
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
 ShapeRule: TypeAlias = Callable[..., Shape | Sequence[Shape | None] | None]
@@ -61,6 +64,7 @@ class Operator:
     outline: for an operator without `shape`, a rule for the little that is known before a run.
     dtype, kind: one answer for all outputs, or a list with one for each. Neither may be unknown.
     shaped_by: the slots of the inputs whose values, and not only shapes, the shape rule reads.
+    takes: the element types that each input may have. The last entry stands for all further ones.
     pure: False for operators that may neither be folded nor merged, such as random ones.
     """
 
@@ -72,6 +76,7 @@ class Operator:
     shaped_by: tuple[int, ...] = ()
     pure: bool = True
     outline: ShapeRule | None = None
+    takes: tuple[Elements, ...] = (ANYTHING,)
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -83,13 +88,21 @@ class Operator:
         return {p.name: p.default for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY}
 
     @cached_property
+    def slots(self) -> list[str]:
+        """The names of the inputs."""
+        return [p.name for p in self.parameters.values() if p.kind <= p.VAR_POSITIONAL]
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.compute)
+
+    @cached_property
     def choices(self) -> dict[str, tuple[Any, ...]]:
         """The values allowed to each attribute that has a fixed set of them."""
-        hints = typing.get_type_hints(self.compute)
         return {
-            name: typing.get_args(hints[name])
+            name: typing.get_args(self.hints[name])
             for name in self.defaults
-            if typing.get_origin(hints.get(name)) is Literal
+            if typing.get_origin(self.hints.get(name)) is Literal
         }
 
     @cached_property

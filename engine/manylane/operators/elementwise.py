@@ -14,6 +14,16 @@ from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import broadcast
 from manylane.operators.arguments import same_type, widen, widened
 from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.elements import (
+    ANYTHING,
+    BITS,
+    BOOLEANS,
+    INTEGERS,
+    NUMBERS,
+    ORDERED,
+    REALS,
+    Elements,
+)
 
 
 def broadcast_shape(*tensors: Tensor, **_: Any) -> Shape:
@@ -88,37 +98,56 @@ VARIADIC: dict[str, Callable[[Array, Array], Array]] = {
     "Min": np.minimum,
     "Sum": np.add,
 }
+_TAKES = {
+    **dict.fromkeys(("Abs", "Add", "Max", "Min", "Mul"), NUMBERS | BOOLEANS),
+    **dict.fromkeys(("And", "Not", "Or", "Xor"), ORDERED),
+    **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), BITS),
+    **dict.fromkeys(("Ceil", "Erf", "Floor"), REALS),
+}
 
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda x: function(x)
+    def unary(x: Array) -> Array:
+        return function(x)
+
+    return unary
 
 
 def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    return lambda a, b: function(a, b)
+    def binary(a: Array, b: Array) -> Array:
+        return function(a, b)
+
+    return binary
 
 
 def _variadic(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    return lambda first, *others: functools.reduce(function, others, first)
+    def variadic(first: Array, *others: Array) -> Array:
+        return functools.reduce(function, others, first)
+
+    return variadic
+
+
+def _define(name: str, meaning: Callable[..., Array], usual: Elements, **rules: Any) -> None:
+    operator(name, takes=(_TAKES.get(name, usual),), **rules)(meaning)
 
 
 for _name, _of_one in UNARY.items():
-    operator(_name, shape=same_shape)(widened(_unary(_of_one)))
+    _define(_name, widened(_unary(_of_one)), NUMBERS, shape=same_shape)
 for _name, _of_two in BINARY.items():
-    operator(_name, shape=broadcast_shape, dtype=same_type)(widened(_binary(_of_two)))
+    _define(_name, widened(_binary(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
 for _name, _of_two in COMPARISONS.items():
-    operator(_name, shape=broadcast_shape, dtype=comparison_type)(_binary(_of_two))
+    _define(_name, _binary(_of_two), ANYTHING, shape=broadcast_shape, dtype=comparison_type)
 for _name, _of_two in VARIADIC.items():
-    operator(_name, shape=broadcast_shape, dtype=same_type)(widened(_variadic(_of_two)))
+    _define(_name, widened(_variadic(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
 
 
-@operator("Mean", shape=broadcast_shape, dtype=same_type)
+@operator("Mean", shape=broadcast_shape, dtype=same_type, takes=(NUMBERS,))
 @widened
 def mean(first: Array, *others: Array) -> Array:
     return sum(others, first) / (1 + len(others))
 
 
-@operator("Pow", shape=broadcast_shape)
+@operator("Pow", shape=broadcast_shape, takes=(NUMBERS,))
 @widened
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
@@ -128,23 +157,23 @@ def power(base: Array, exponent: Array) -> Array:
     return np.power(base, exponent)
 
 
-@operator("Mod", shape=broadcast_shape, dtype=same_type)
+@operator("Mod", shape=broadcast_shape, dtype=same_type, takes=(REALS,))
 @widened
 def mod(a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-@operator("BitShift", shape=broadcast_shape, dtype=same_type)
+@operator("BitShift", shape=broadcast_shape, dtype=same_type, takes=(INTEGERS,))
 def bit_shift(x: Array, amount: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Array:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-@operator("IsNaN", shape=same_shape, dtype=always(bool))
+@operator("IsNaN", shape=same_shape, dtype=always(bool), takes=(ORDERED,))
 def is_nan(x: Array) -> Array:
     return np.isnan(widen(x))
 
 
-@operator("IsInf", shape=same_shape, dtype=always(bool))
+@operator("IsInf", shape=same_shape, dtype=always(bool), takes=(ORDERED,))
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     x = widen(x)
     return np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))

@@ -14,6 +14,11 @@ from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.convolution import apply_filters, conv_shape
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+    INTEGERS,
+    ORDERED,
+)
 from manylane.operators.operands import (
     divide_evenly,
     expect_rank,
@@ -74,7 +79,7 @@ def grid_sample_shape(x: Tensor, grid: Tensor, **_: Any) -> Shape:
     return (*x.dims[:2], *points)
 
 
-@operator("GridSample", shape=grid_sample_shape)
+@operator("GridSample", shape=grid_sample_shape, takes=(ORDERED, FLOATS))
 def grid_sample(
     x: Array,
     grid: Array,
@@ -99,12 +104,20 @@ def grid_sample(
 
 
 def affine_grid_shape(theta: Tensor, size: Tensor, **_: Any) -> Shape:
+    if expect_rank(size, "the size", 1)[0] < 3:
+        raise ModelError(f"the size has {size.dims[0]} elements, and so no spatial axes")
     batch, _channels, *spatial = size.ints()
     expect_shape(theta, "theta", batch, len(spatial), len(spatial) + 1)
     return (batch, *spatial, len(spatial))
 
 
-@operator("AffineGrid", shape=affine_grid_shape, dtype=float_type, shaped_by=(1,))
+@operator(
+    "AffineGrid",
+    shape=affine_grid_shape,
+    dtype=float_type,
+    shaped_by=(1,),
+    takes=(FLOATS, INTEGERS),
+)
 def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
     centres = [
         np.linspace(-1, 1, count) if align_corners else (2 * np.arange(count) + 1) / count - 1

@@ -11,6 +11,10 @@ from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+    INTEGERS,
+)
 from manylane.operators.operands import expect_shape, float_type, split_channels
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
@@ -25,7 +29,12 @@ def loss_shape(
     return (batch, *rest) if reduction == "none" else ()
 
 
-@operator("NegativeLogLikelihoodLoss", shape=loss_shape, dtype=float_type)
+@operator(
+    "NegativeLogLikelihoodLoss",
+    shape=loss_shape,
+    dtype=float_type,
+    takes=(FLOATS, INTEGERS, FLOATS),
+)
 def negative_log_likelihood(
     x: Array,
     targets: Array,
@@ -35,7 +44,7 @@ def negative_log_likelihood(
     reduction: Reduction = "mean",
 ) -> Array:
     counted = targets != ignore_index
-    classes = np.where(counted, targets, 0)
+    classes = np.where(counted, targets.astype(np.int64), 0)
     if ((classes < 0) | (classes >= x.shape[1])).any():
         raise ModelError(f"a target is not one of the {x.shape[1]} classes")
     shares = counted if weights is None else widen(weights)[classes] * counted

@@ -15,6 +15,10 @@ from manylane.graph.dims import broadcast, differ
 from manylane.limits import MAX_EINSUM_INPUTS
 from manylane.operators.arguments import same_type, widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    BOOLEANS,
+    NUMBERS,
+)
 from manylane.operators.operands import expect_rank, expect_stretches, float_type
 
 
@@ -27,7 +31,7 @@ def matmul_shape(a: Tensor, b: Tensor, *_: Tensor | None) -> Shape:
     return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-1:]
 
 
-@operator("MatMul", shape=matmul_shape, dtype=same_type)
+@operator("MatMul", shape=matmul_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,))
 def matmul(a: Array, b: Array) -> Array:
     return np.asarray(widen(a) @ widen(b), a.dtype)
 
@@ -45,7 +49,7 @@ def gemm_shape(
     return rows, columns
 
 
-@operator("Gemm", shape=gemm_shape, dtype=same_type)
+@operator("Gemm", shape=gemm_shape, dtype=same_type, takes=(NUMBERS,))
 def gemm(
     a: Array,
     b: Array,
@@ -100,11 +104,13 @@ def einsum_shape(*inputs: Tensor, equation: str) -> Shape:
     sizes: dict[str, Dim] = {}
     for term, tensor in zip(terms, inputs, strict=True):
         for letter, size in zip(term, tensor.dims, strict=True):
+            if differ(size, tensor.dims[term.index(letter)]):
+                raise ModelError(f"shape {list(tensor.dims)} has no diagonal {term!r}")
             (sizes[letter],) = broadcast((sizes.get(letter, 1),), (size,))
     return tuple(sizes[letter] for letter in result)
 
 
-@operator("Einsum", shape=einsum_shape, dtype=same_type)
+@operator("Einsum", shape=einsum_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,))
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     inputs = [widen(x) for x in (first, *others)]
     terms, result = einsum_terms(equation, [x.ndim for x in inputs])

@@ -9,9 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from manylane.graph import Array, Shape, Tensor
-from manylane.operators.arguments import normalize_axis, widen
+from manylane.graph import Array, DType, Shape, Tensor
+from manylane.operators.arguments import normalize_axes, normalize_axis, widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+)
 from manylane.operators.operands import (
     along,
     channels_first,
@@ -38,7 +41,7 @@ def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     return mean, _mean(np.square(x - mean), axes)
 
 
-def _stashed(x: Array, stash_type: DTypeLike) -> Array:
+def _stashed(x: Array, stash_type: DType) -> Array:
     """`x` in the precision that its statistics are computed in, and never in a lower one."""
     return x.astype(np.float64) if stash_type == np.float64 else widen(x)
 
@@ -58,7 +61,7 @@ def batch_norm_types(x: Tensor, *vectors: Tensor, **_: Any) -> list[DTypeLike]:
     return [float_type(x), float_type(vectors[2]), float_type(vectors[3])]
 
 
-@operator("BatchNormalization", shape=batch_norm_shapes, dtype=batch_norm_types)
+@operator("BatchNormalization", shape=batch_norm_shapes, dtype=batch_norm_types, takes=(FLOATS,))
 def batch_norm(
     x: Array,
     scale: Array,
@@ -94,7 +97,7 @@ def layer_norm_shapes(
     return [x.dims, reduced, reduced]
 
 
-def layer_norm_types(*inputs: Any, stash_type: DTypeLike, **_: Any) -> list[DTypeLike]:
+def layer_norm_types(*inputs: Any, stash_type: DType, **_: Any) -> list[DTypeLike]:
     return [shared_float_type(*inputs), stash_type, stash_type]
 
 
@@ -106,7 +109,7 @@ def layer_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: DTypeLike = _FLOAT32,
+    stash_type: DType = _FLOAT32,
 ) -> tuple[Array, Array, Array]:
     wide = _stashed(x, stash_type)
     mean, variance = _moments(wide, _trailing(x, axis))
@@ -121,6 +124,7 @@ def layer_norm(
     "RMSNormalization",
     shape=lambda x, scale, **attributes: layer_norm_shapes(x, scale, **attributes)[0],
     dtype=lambda x, scale, **_: float_type(scale),
+    takes=(FLOATS,),
 )
 def rms_norm(
     x: Array,
@@ -128,7 +132,7 @@ def rms_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: DTypeLike = _FLOAT32,
+    stash_type: DType = _FLOAT32,
 ) -> Array:
     wide = _stashed(x, stash_type)
     y = wide / np.sqrt(_mean(np.square(wide), _trailing(x, axis)) + epsilon) * widen(scale)
@@ -153,7 +157,7 @@ def group_norm(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: DTypeLike = _FLOAT32,
+    stash_type: DType = _FLOAT32,
     channels_last: bool = False,
 ) -> Array:
     image = _stashed(channels_first(x, channels_last), stash_type)
@@ -177,8 +181,7 @@ def instance_norm(
 def along_axes_shape(
     x: Tensor, *, axis: int = 0, axes: Sequence[int] | None = None, **_: Any
 ) -> Shape:
-    for each in (axis,) if axes is None else axes:
-        normalize_axis(each, x.rank)
+    normalize_axes((axis,) if axes is None else axes, x.rank)
     return x.dims
 
 

@@ -13,6 +13,10 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    INTEGERS,
+    ORDERED,
+)
 from manylane.operators.operands import (
     channels_first,
     expect_positive,
@@ -205,7 +209,7 @@ def max_unpool_shape(
     return (*x.dims[:2], *geometry.output) if output_shape is None else tuple(output_shape.ints())
 
 
-@operator("MaxUnpool", shape=max_unpool_shape, shaped_by=(2,))
+@operator("MaxUnpool", shape=max_unpool_shape, shaped_by=(2,), takes=(ORDERED, INTEGERS))
 def max_unpool(
     x: Array,
     indices: Array,
@@ -220,5 +224,5 @@ def max_unpool(
     y = np.zeros(shape, x.dtype)
     if indices.size and not 0 <= indices.min() <= indices.max() < y.size:
         raise ModelError(f"an index is outside the output of shape {list(y.shape)}")
-    y.put(indices, x)
+    y.put(indices.astype(np.int64), x)
     return y

@@ -11,9 +11,14 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div
-from manylane.operators.arguments import normalize_axis, same_type, widen
+from manylane.operators.arguments import normalize_axis, require_family, same_type, widen
 from manylane.operators.convolution import conv, conv_shape
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+    QUANTIZED,
+    REALS,
+)
 from manylane.operators.matrices import matmul_shape
 from manylane.operators.operands import along, expect_shape, expect_stretches, float_type
 from manylane.operators.windows import AutoPad, Ints
@@ -56,8 +61,16 @@ def _is_integer(dtype: DType) -> bool:
 
 
 def quantized_type(
-    x: Any, scale: Any, zero_point: Any = None, *, output_dtype: DType | None, **_: Any
+    x: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    output_dtype: DType | None,
+    precision: DType | None = None,
+    **_: Any,
 ) -> DType:
+    require_family(output_dtype, QUANTIZED, "output_dtype")
+    require_family(precision, FLOATS, "precision")
     if zero_point is None:
         return np.dtype(np.uint8) if output_dtype is None else output_dtype
     if output_dtype is not None and output_dtype != zero_point.dtype:
@@ -65,7 +78,9 @@ def quantized_type(
     return zero_point.dtype
 
 
-@operator("QuantizeLinear", shape=quantized_shape, dtype=quantized_type)
+@operator(
+    "QuantizeLinear", shape=quantized_shape, dtype=quantized_type, takes=(REALS, REALS, QUANTIZED)
+)
 def quantize_linear(
     x: Array,
     scale: Array,
@@ -100,10 +115,16 @@ def dequantized_type(
     x: Any, scale: Any, zero_point: Any = None, *, output_dtype: DType | None, **_: Any
 ) -> DType:
     same_type(x, zero_point)
+    require_family(output_dtype, REALS, "output_dtype")
     return scale.dtype if output_dtype is None else output_dtype
 
 
-@operator("DequantizeLinear", shape=quantized_shape, dtype=dequantized_type)
+@operator(
+    "DequantizeLinear",
+    shape=quantized_shape,
+    dtype=dequantized_type,
+    takes=(QUANTIZED, REALS, QUANTIZED),
+)
 def dequantize_linear(
     x: Array,
     scale: Array,

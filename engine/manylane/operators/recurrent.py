@@ -13,6 +13,10 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+    INTEGERS,
+)
 from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
 from manylane.operators.quantization import dequantize_linear, dynamic_quantize_linear
 
@@ -109,6 +113,7 @@ def _rules(gates: int) -> dict[str, Any]:
     return {
         "shape": functools.partial(recurrent_shapes, gates),
         "dtype": functools.partial(recurrent_type, gates),
+        "takes": (*[FLOATS] * 4, INTEGERS, FLOATS),
     }
 
 

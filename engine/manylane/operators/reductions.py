@@ -20,6 +20,12 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import always, operator
+from manylane.operators.elements import (
+    BOOLEANS,
+    FLOATS,
+    NUMBERS,
+    ORDERED,
+)
 
 Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Array]
@@ -92,7 +98,7 @@ def _reduction(reducer: Reducer) -> Callable[..., Array]:
 
 
 for _name, _reducer in REDUCERS.items():
-    operator(_name, shape=reduce_shape, dtype=data_then_integers, shaped_by=(1,))(
+    operator(_name, shape=reduce_shape, dtype=data_then_integers, shaped_by=(1,), takes=(ORDERED,))(
         _reduction(_reducer)
     )
 
@@ -113,8 +119,8 @@ def _search(find: Callable[..., Array]) -> Callable[..., Array]:
     return search
 
 
-operator("ArgMax", shape=arg_shape, dtype=always(np.int64))(_search(np.argmax))
-operator("ArgMin", shape=arg_shape, dtype=always(np.int64))(_search(np.argmin))
+operator("ArgMax", shape=arg_shape, dtype=always(np.int64), takes=(ORDERED,))(_search(np.argmax))
+operator("ArgMin", shape=arg_shape, dtype=always(np.int64), takes=(ORDERED,))(_search(np.argmin))
 
 
 def running_shape(x: Tensor, axis: Tensor, **_: Any) -> Shape:
@@ -136,8 +142,12 @@ def _running(function: np.ufunc) -> Callable[..., Array]:
     return widened(accumulate)
 
 
-operator("CumSum", shape=running_shape, dtype=data_then_integers)(_running(np.add))
-operator("CumProd", shape=running_shape, dtype=data_then_integers)(_running(np.multiply))
+operator("CumSum", shape=running_shape, dtype=data_then_integers, takes=(NUMBERS | BOOLEANS,))(
+    _running(np.add)
+)
+operator("CumProd", shape=running_shape, dtype=data_then_integers, takes=(NUMBERS | BOOLEANS,))(
+    _running(np.multiply)
+)
 
 
 def along_axis_shape(x: Tensor, *, axis: int) -> Shape:
@@ -145,7 +155,7 @@ def along_axis_shape(x: Tensor, *, axis: int) -> Shape:
     return x.dims
 
 
-@operator("LogCumSumExp", shape=along_axis_shape)
+@operator("LogCumSumExp", shape=along_axis_shape, takes=(FLOATS,))
 @widened
 def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
     return np.logaddexp.accumulate(x, axis)

@@ -15,6 +15,11 @@ from manylane.graph.dims import unknown
 from manylane.operators.application import check_size
 from manylane.operators.arguments import require_scalar, widen
 from manylane.operators.definition import always, operator
+from manylane.operators.elements import (
+    FLOATS,
+    INTEGERS,
+    REALS,
+)
 from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
 
 
@@ -22,6 +27,11 @@ def _image(x: Array, index: int) -> Array:
     if not 0 <= index < len(x):
         raise ModelError(f"a region is in image {index}, and the batch has {len(x)}")
     return widen(x[index])
+
+
+def _check_finite(coordinates: Array) -> None:
+    if not np.isfinite(coordinates).all():
+        raise ModelError("a region's coordinates are not finite")
 
 
 def roi_align_shape(
@@ -46,7 +56,7 @@ def _bin_taps(
     return indices.reshape(bins, -1), weights.reshape(bins, -1).astype(np.float32)
 
 
-@operator("RoiAlign", shape=roi_align_shape, dtype=float_type)
+@operator("RoiAlign", shape=roi_align_shape, dtype=float_type, takes=(FLOATS, FLOATS, INTEGERS))
 def roi_align(
     x: Array,
     boxes: Array,
@@ -62,12 +72,15 @@ def roi_align(
     bins, centred = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
     corners = (widen(boxes) * spatial_scale - 0.5 * centred)[:, ::-1]
     starts, extents = corners[:, 2:], corners[:, :2] - corners[:, 2:]
+    _check_finite(extents)
     extents = extents if centred else np.maximum(extents, 1)
     y = np.zeros((len(boxes), x.shape[1], *bins), x.dtype)
     for region, index in enumerate(images.tolist()):
         samples = [sampling_ratio or math.ceil(e) for e in extents[region] / np.array(bins, "f4")]
         if min(samples) <= 0:
             continue
+        if 0 in x.shape[2:]:
+            raise ModelError(f"the input of shape {list(x.shape)} has no pixels to sample")
         check_size((*y.shape[1:], *samples), 4 * 8)
         (rows, row_weights), (columns, column_weights) = map(
             _bin_taps, starts[region], extents[region], bins, samples, x.shape[2:]
@@ -80,6 +93,8 @@ def roi_align(
 
 
 def max_roi_pool_shape(x: Tensor, boxes: Tensor, *, pooled_shape: Sequence[int], **_: Any) -> Shape:
+    if len(pooled_shape) != 2:
+        raise ModelError(f"pooled_shape is {list(pooled_shape)}, and must be two numbers")
     height, width = pooled_shape
     expect_positive(height=height, width=width)
     count = expect_rank(boxes, "rois", 2)[0]
@@ -95,12 +110,13 @@ def _bin_slices(first: int, last: int, bins: int) -> list[slice]:
     ]
 
 
-@operator("MaxRoiPool", shape=max_roi_pool_shape, dtype=float_type)
+@operator("MaxRoiPool", shape=max_roi_pool_shape, dtype=float_type, takes=(FLOATS,))
 def max_roi_pool(
     x: Array, boxes: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Array:
     y = np.zeros((len(boxes), x.shape[1], *pooled_shape), x.dtype)
     for region, box in enumerate(widen(boxes)):
+        _check_finite(box * spatial_scale)
         left, top, right, bottom = (int(v + math.copysign(0.5, v)) for v in box[1:] * spatial_scale)
         image = _image(x, int(box[0]))
         for (row, rows), (column, columns) in itertools.product(
@@ -134,7 +150,7 @@ def suppression_shape(boxes: Tensor, scores: Tensor, *settings: Tensor | None, *
     return unknown(), 3
 
 
-@operator("NonMaxSuppression", outline=suppression_shape, dtype=always(np.int64))
+@operator("NonMaxSuppression", outline=suppression_shape, dtype=always(np.int64), takes=(REALS,))
 def non_max_suppression(
     boxes: Array,
     scores: Array,
@@ -150,7 +166,11 @@ def non_max_suppression(
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     low, high = np.minimum(first, second), np.maximum(first, second)
-    eligible = np.ones(scores.shape, bool) if score_threshold is None else scores > score_threshold
+    eligible = (
+        np.ones(scores.shape, bool)
+        if score_threshold is None
+        else scores > score_threshold.reshape(())
+    )
     selected = []
     for image, label in np.argwhere(eligible.any(2)).tolist():
         candidates = np.flatnonzero(eligible[image, label])

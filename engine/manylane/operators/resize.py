@@ -9,11 +9,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Dim, Shape, Tensor
+from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import unknown
 from manylane.limits import MAX_RESIZE_TAPS
-from manylane.operators.arguments import normalize_axis, widen
+from manylane.operators.arguments import normalize_axes, require_family, whole, widen
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    ANYTHING,
+    BOOLEANS,
+    INTEGERS,
+    NUMBERS,
+    REALS,
+)
 from manylane.operators.operands import along
 
 
@@ -48,11 +55,15 @@ def samplings(
     **attributes: Any,
 ) -> list[Sampling]:
     """How each axis that changes is sampled, given all of a Resize layer's attributes."""
-    stretches = _stretches(shape, scales, [] if sizes is None else sizes.tolist(), **attributes)
+    stretches = _stretches(
+        shape, scales, [] if sizes is None else sizes.ravel().tolist(), **attributes
+    )
     transformation = attributes["coordinate_transformation_mode"]
     crops = transformation == "tf_crop_and_resize"
     bounds = [[0.0, 1.0]] * len(stretches)
     if crops and roi is not None and roi.size:
+        if roi.size != 2 * len(stretches) or not np.isfinite(widen(roi)).all():
+            raise ModelError(f"roi must be {2 * len(stretches)} finite numbers, two for each axis")
         bounds = widen(roi).reshape(2, len(stretches)).T.tolist()
     found = []
     for stretch, (start, end) in zip(stretches, bounds, strict=True):
@@ -85,7 +96,19 @@ def resize_shape(
     return tuple(shape)
 
 
-@operator("Resize", shape=resize_shape, shaped_by=(2, 3))
+def resize_type(x: Tensor, *_: Tensor | None, **attributes: Any) -> DType:
+    if attributes["mode"] != "nearest" or "tf_crop_and_resize" in attributes.values():
+        require_family(x.dtype, NUMBERS | BOOLEANS, "its input")
+    return x.dtype
+
+
+@operator(
+    "Resize",
+    shape=resize_shape,
+    dtype=resize_type,
+    shaped_by=(2, 3),
+    takes=(ANYTHING, REALS, REALS, INTEGERS),
+)
 def resize(
     x: Array,
     roi: Array | None = None,
@@ -155,9 +178,9 @@ def _stretches(
     keep_aspect_ratio_policy: str,
     **_: Any,
 ) -> list[_Stretch]:
-    chosen = [normalize_axis(axis, len(shape)) for axis in axes or range(len(shape))]
+    chosen = list(normalize_axes(axes or range(len(shape)), len(shape)))
     factors = [] if scales is None else scales.ravel().tolist()
-    if bool(factors) == bool(sizes) or len(factors or sizes) != len(set(chosen)):
+    if bool(factors) == bool(sizes) or len(factors or sizes) != len(chosen):
         raise ModelError(f"it needs either scales or sizes, one for each of the axes {chosen}")
     if factors:
         return [
@@ -170,6 +193,8 @@ def _stretches(
     ]
     if keep_aspect_ratio_policy == "stretch":
         return stretches
+    if any(each.size == 0 for each in stretches):
+        raise ModelError(f"shape {list(shape)} is empty, and has no aspect ratio to keep")
     pick = min if keep_aspect_ratio_policy == "not_larger" else max
     *_rest, above, below = pick(stretches, key=lambda each: int(each.above) / int(each.below))
     return [
@@ -185,7 +210,9 @@ def _scaled(size: Dim, factor: float) -> Dim:
     if below <= 256:
         return size * above // below
     # In float32, as exporters reckon: 10 * 0.7 is 7, although that float32 is less than 0.7.
-    return int(np.float32(size * factor)) if isinstance(size, int) else unknown()
+    return (
+        whole(np.float32(size * factor).item(), "a length") if isinstance(size, int) else unknown()
+    )
 
 
 def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) -> Array:

@@ -8,9 +8,13 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import require_scalar, widen
+from manylane.operators.arguments import require_scalar, whole, widen
 from manylane.operators.creation import FLOAT32, given_or_like
 from manylane.operators.definition import operator, same_shape
+from manylane.operators.elements import (
+    ORDERED,
+    REALS,
+)
 
 INT32 = np.dtype(np.int32)
 
@@ -72,7 +76,7 @@ def random_uniform_like(
     return random_uniform(shape=x.shape, dtype=dtype, low=low, high=high, seed=seed)
 
 
-@operator("Bernoulli", **_FROM_INPUT)
+@operator("Bernoulli", **_FROM_INPUT, takes=(ORDERED,))
 def bernoulli(chance: Array, *, dtype: DType | None = None, seed: float | None = None) -> Array:
     drawn = _generator(seed).random(chance.shape) < widen(chance)
     return np.asarray(drawn).astype(chance.dtype if dtype is None else dtype)
@@ -84,7 +88,7 @@ def multinomial_shape(logits: Tensor, *, sample_size: int, **_: Any) -> Shape:
     return (logits.dims[0], sample_size)
 
 
-@operator("Multinomial", shape=multinomial_shape, dtype=given_or_like, pure=False)
+@operator("Multinomial", shape=multinomial_shape, dtype=given_or_like, pure=False, takes=(REALS,))
 def multinomial(
     logits: Array, *, dtype: DType = INT32, sample_size: int = 1, seed: float | None = None
 ) -> Array:
@@ -103,7 +107,13 @@ def dropout_shapes(
     return [x.dims, x.dims]
 
 
-@operator("Dropout", shape=dropout_shapes, dtype=lambda x, *_, **__: [x.dtype, bool], pure=False)
+@operator(
+    "Dropout",
+    shape=dropout_shapes,
+    dtype=lambda x, *_, **__: [x.dtype, bool],
+    pure=False,
+    takes=(ORDERED,),
+)
 def dropout(
     x: Array, ratio: Array | None = None, training: Array | None = None, *, seed: int | None = None
 ) -> tuple[Array, Array]:
@@ -120,4 +130,4 @@ def _generator(seed: float | None) -> np.random.Generator:
     """ONNX leaves the algorithm open. Its own examples assume the Mersenne Twister, seeded so."""
     if seed is None:
         return np.random.default_rng()
-    return np.random.default_rng(np.random.RandomState(int(seed) % 2**32))
+    return np.random.default_rng(np.random.RandomState(whole(seed, "the seed") % 2**32))

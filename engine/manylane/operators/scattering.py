@@ -19,12 +19,17 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    ANYTHING,
+    INTEGERS,
+)
 from manylane.operators.gathering import (
     element_positions,
     gather_elements_shape,
     gather_nd_shape,
     tuple_positions,
 )
+from manylane.operators.operands import expect_rank
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -37,7 +42,9 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 
 
-def scatter_type(x: Tensor, indices: Tensor, updates: Tensor, **_: Any) -> DType:
+def scatter_type(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str, **_: Any) -> DType:
+    if reduction != "none" and x.dtype.hasobject:
+        raise ModelError(f"strings cannot be combined by {reduction!r}")
     require_integers(indices)
     return same_type(x, updates)
 
@@ -90,7 +97,8 @@ def tensor_scatter_shape(
     axis = normalize_axis(axis, cache.rank)
     if axis == 0:
         raise ModelError("the axis cannot be the batch's")
-    require_shape(update, with_dim(cache.dims, axis, update.dims[axis]), "the update")
+    length = expect_rank(update, "the update", cache.rank)[axis]
+    require_shape(update, with_dim(cache.dims, axis, length), "the update")
     if starts is not None:
         require_shape(starts, cache.dims[:1], "the write indices")
     return cache.dims
@@ -113,7 +121,7 @@ def tensor_scatter(
     mode: Literal["linear", "circular"] = "linear",
 ) -> Array:
     result, capacity = cache.copy(), cache.shape[axis]
-    starts = np.zeros(len(cache), np.int64) if starts is None else starts
+    starts = np.zeros(len(cache), np.int64) if starts is None else starts.astype(np.int64)
     places = starts[:, None] + np.arange(update.shape[axis])
     if mode == "circular":
         places %= capacity
@@ -133,12 +141,12 @@ def reverse_sequence_shape(x: Tensor, lengths: Tensor, *, batch_axis: int, time_
     return x.dims
 
 
-@operator("ReverseSequence", shape=reverse_sequence_shape)
+@operator("ReverseSequence", shape=reverse_sequence_shape, takes=(ANYTHING, INTEGERS))
 def reverse_sequence(
     x: Array, lengths: Array, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Array:
     steps, batches = np.indices((x.shape[time_axis], x.shape[batch_axis]), sparse=True)
     if (outside := lengths[(lengths < 0) | (lengths > len(steps))]).size:
         raise ModelError(f"length {outside[0]} is out of range [0, {len(steps)}]")
-    sources = np.where(steps < lengths, lengths - 1 - steps, steps)
+    sources = np.where(steps < lengths, lengths.astype(np.int64) - 1 - steps, steps)
     return x.swapaxes(0, time_axis)[sources, batches].swapaxes(0, time_axis)

@@ -11,6 +11,12 @@ from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import unknown
 from manylane.operators.arguments import data_then_integers, normalize_axis, scalar, widen, with_dim
 from manylane.operators.definition import always, operator
+from manylane.operators.elements import (
+    ANYTHING,
+    INTEGERS,
+    ORDERED,
+)
+from manylane.operators.operands import expect_rank
 
 INT64 = np.dtype(np.int64)
 
@@ -26,7 +32,7 @@ def top_k_types(x: Tensor, k: Tensor, **_: Any) -> list[DType]:
     return [data_then_integers(x, k), INT64]
 
 
-@operator("TopK", shape=top_k_shapes, dtype=top_k_types, shaped_by=(1,))
+@operator("TopK", shape=top_k_shapes, dtype=top_k_types, shaped_by=(1,), takes=(ORDERED, INTEGERS))
 def top_k(
     x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -45,14 +51,22 @@ def non_zero(x: Array) -> Array:
     return np.array(np.nonzero(np.atleast_1d(x)), INT64)
 
 
-def _picked_shape(x: Tensor, *_: Tensor, axis: int | None, **__: Any) -> Shape:
+def _picked_shape(x: Tensor, *, axis: int | None, **_: Any) -> Shape:
     return (
         (unknown(),) if axis is None else with_dim(x.dims, normalize_axis(axis, x.rank), unknown())
     )
 
 
-@operator("Compress", outline=_picked_shape)
+def compress_outline(x: Tensor, condition: Tensor, *, axis: int | None) -> Shape:
+    if condition.shape is not None:
+        expect_rank(condition, "the condition", 1)
+    return _picked_shape(x, axis=axis)
+
+
+@operator("Compress", outline=compress_outline, takes=(ANYTHING, ORDERED))
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
+    if condition[(length := x.size if axis is None else x.shape[axis]) :].any():
+        raise ModelError(f"the condition picks an element past the {length} that there are")
     return np.compress(condition, x, axis)
 
 

@@ -11,8 +11,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.arguments import constants, normalize_axis, scalar, widen, with_dim
+from manylane.operators.arguments import (
+    constants,
+    normalize_axis,
+    require_scalar,
+    scalar,
+    widen,
+    with_dim,
+)
 from manylane.operators.definition import operator
+from manylane.operators.elements import (
+    FLOATS,
+    INTEGERS,
+    REALS,
+)
 from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
 
 _FLOAT32 = np.dtype(np.float32)
@@ -59,7 +71,7 @@ def dft_shape(
     return (*with_dim(x.dims[:-1], index, count), 1 if onesided and inverse else 2)
 
 
-@operator("DFT", shape=dft_shape, dtype=float_type, shaped_by=(1, 2))
+@operator("DFT", shape=dft_shape, dtype=float_type, shaped_by=(1, 2), takes=(FLOATS, INTEGERS))
 def dft(
     x: Array,
     length: Array | None = None,
@@ -101,7 +113,13 @@ def stft_shape(
     return batch, spare // scalar(step) + 1, frame // 2 + 1 if onesided else frame, 2
 
 
-@operator("STFT", shape=stft_shape, dtype=float_type, shaped_by=(1, 3))
+@operator(
+    "STFT",
+    shape=stft_shape,
+    dtype=float_type,
+    shaped_by=(1, 3),
+    takes=(FLOATS, INTEGERS, FLOATS, INTEGERS),
+)
 def stft(
     signal: Array,
     step: Array,
@@ -129,7 +147,12 @@ def _requested_type(*_: Tensor, output_datatype: DType, **__: Any) -> DType:
     return output_datatype
 
 
-_WINDOW = {"shape": lambda size, **_: (scalar(size),), "dtype": _requested_type, "shaped_by": (0,)}
+_WINDOW = {
+    "shape": lambda size, **_: (scalar(size),),
+    "dtype": _requested_type,
+    "shaped_by": (0,),
+    "takes": (INTEGERS,),
+}
 
 
 @operator("HannWindow", **_WINDOW)
@@ -154,11 +177,19 @@ def blackman(size: Array, *, output_datatype: DType = _FLOAT32, periodic: int = 
     return _cosine_sum(size, (0.42, -0.5, 0.08), periodic, output_datatype)
 
 
-def mel_shape(bands: Tensor, dft_length: Tensor, *_: Tensor, **__: Any) -> Shape:
+def mel_shape(bands: Tensor, dft_length: Tensor, *hertz: Tensor, **_: Any) -> Shape:
+    for each in hertz:
+        require_scalar(each, "a frequency")
     return scalar(dft_length) // 2 + 1, scalar(bands)
 
 
-@operator("MelWeightMatrix", shape=mel_shape, dtype=_requested_type, shaped_by=(0, 1))
+@operator(
+    "MelWeightMatrix",
+    shape=mel_shape,
+    dtype=_requested_type,
+    shaped_by=(0, 1),
+    takes=(INTEGERS, INTEGERS, REALS),
+)
 def mel_weight_matrix(
     bands: Array,
     dft_length: Array,

@@ -21,7 +21,7 @@ from manylane.formats.onnx.catalogue import (
 from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.onnx.values import TYPE_ATTRIBUTES
 from manylane.limits import MAX_LAYERS, MAX_NESTING
-from manylane.operators.application import unsupported_attributes
+from manylane.operators.signature import unsupported_attributes
 
 
 def survey(nodes: Iterable[NodeProto], opsets: Opsets, functions: Functions) -> None:
