@@ -44,7 +44,7 @@ Opsets {oldest} to {newest}, each with its own meaning.
 
 The `com.microsoft` domain, and `SimplifiedLayerNormalization` in the default one. The weights of
 `MatMulNBits`, `MatMulBnb4`, `GatherBlockQuantized` and `DynamicQuantizeLSTM` are decoded to floats
-at load, and take the memory of floats.
+at load, and take the memory of floats. Weights that depend on an input are decoded in each run.
 
 {microsoft}
 

@@ -36,6 +36,64 @@ def test_no_iterations_give_the_first_values_and_empty_scans():
     assert (sums.shape, sums.dtype) == ((0, 3), np.float32)
 
 
+ROWS = """
+g (int64 n, float[A] x) => (float[] rows) {
+  rows = Loop(n, "") <body = b (int64 i, bool go) => (bool on, float[%s] row) {
+    on = Identity(go)
+    row = Neg(x)
+  }>
+}"""
+
+
+@pytest.mark.parametrize("declared", ["3", "K", ""])
+def test_an_empty_scan_has_the_declared_sizes(declared):
+    assert_agrees(model(ROWS % declared), n=np.array(0), x=floats(3))
+
+
+def test_an_empty_scan_has_the_sizes_that_a_load_fixes():
+    with ml.Runtime(threads=1) as runtime:
+        options = {"input_shapes": {"x": (3,)}, "backends": ("reference",)}
+        network = runtime.load_blocking(model(ROWS % "K"), **options)
+        assert network.run({"n": 0, "x": floats(3)})[0].shape == (0, 3)
+
+
+@pytest.mark.parametrize(("axis", "expected"), [(0, (0, 2)), (1, (2, 0)), (-1, (2, 0))])
+def test_a_scan_of_nothing(axis, expected):
+    text = f"""g (float[2] k, float[T, A] x) => (float[] y, float[] z) {{
+      y, z = Scan(k, x) <num_scan_inputs=1, scan_output_axes=[{axis}], {SCAN_BODY}> }}"""
+    y, z = run(model(text), k=floats(2), x=floats(0, 2))
+    assert (y.tolist(), z.shape) == (floats(2).tolist(), expected)
+
+
+def test_a_body_may_take_its_counters_as_vectors():
+    text = """g (int64 n) => (int64[] y, bool[] z) {
+      y, z = Loop(n, "") <body = b (int64[1] i, bool[1] go) => (bool[1] on, int64[1] j, bool[1] k) {
+        on = Identity(go) j = Neg(i) k = Identity(go) }> }"""
+    assert_agrees(model(text), n=np.array(3))
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (23, "t = RotaryEmbedding <num_heads = 1> (s, angles, angles)"),
+        (11, "u = Softmax(s) t = Concat <axis = 0> (u, u)"),
+    ],
+)
+def test_a_body_knows_the_ranks_that_it_keeps(opset, nodes):
+    text = f"""g (int64 n, float[1, 2, 4] x) => (float[] y) {{
+      y = Loop(n, "", x) <body = b (int64 i, bool go, float[] s) => (bool on, float[] t) {{
+        on = Identity(go) {nodes} }}> }}"""
+    assert_agrees(model(text, opset, angles=floats(1, 2, 2)), n=np.array(2), x=floats(1, 2, 4))
+
+
+def test_a_carried_value_may_change_its_rank():
+    text = """g (int64 n, float[2, 3] x) => (float[] y) {
+      y = Loop(n, "", x) <body = b (int64 i, bool go, float[] s) => (bool on, float[] t) {
+        on = Identity(go) u = Softmax(s) t = Unsqueeze <axes = [1]> (u) }> }"""
+    (y,) = run(model(text, 11), n=np.array(2), x=floats(2, 3))
+    np.testing.assert_allclose(y.sum(-1), np.ones((2, 1, 1)), rtol=1e-6)
+
+
 @pytest.mark.parametrize("outer", [True, False])
 @pytest.mark.parametrize("inner", [True, False])
 def test_captures_pass_through_nested_branches(outer, inner):

@@ -50,7 +50,7 @@ def test_weights_that_layers_compute_are_decoded_at_load(nodes):
     )
     assert_agrees(proto, ids=np.array([3, 1]), flag=np.array(True))
     layers = [layer for graph in read_model(proto).walk() for layer in graph.layers]
-    assert {layer.operand(0).value.shape for layer in layers if layer.op == "Gather"} == {(4, 32)}
+    assert "UnpackTable" not in {layer.op for layer in layers}
     assert "DequantizeLinear" in {layer.op for layer in layers}
 
 

@@ -86,6 +86,11 @@ def test_agrees_with_onnxruntime(opset, nodes, shape):
     assert_agrees(graph(nodes, opset, shape), x=X)
 
 
+@pytest.mark.parametrize("bounds", ["", "<min=0.0>", "<max=0.0>"])
+def test_clip_made_infinities_finite(bounds):
+    assert_agrees(graph(f"y = Clip{bounds}(x)", 9, "3"), x=np.float32([np.inf, -np.inf, 1]))
+
+
 def test_group_normalization_had_a_scale_per_group():
     (y,) = run(graph("y = GroupNormalization<num_groups=2>(x, group, group)", 18), x=X)
     rows, each = X.reshape(2, 2, -1), CONSTANTS["group"][:, None]

@@ -43,7 +43,7 @@ def i64(*values):
     return np.array(values, np.int64)
 
 
-def one_node(name, inputs, outputs=1, version=22, **attributes):
+def one_node(name, inputs, outputs=1, version=22, ml_version=4, **attributes):
     """A model and its feed. Arrays are constants. `outputs` is a count or the wanted slots."""
     domain, _, op = name.rpartition(".")
     slots = range(outputs) if isinstance(outputs, int) else outputs
@@ -60,7 +60,7 @@ def one_node(name, inputs, outputs=1, version=22, **attributes):
             constants.append(numpy_helper.from_array(np.asarray(value), each))
     node = helper.make_node(op, names, results, domain=domain, **attributes)
     wanted = [helper.make_empty_tensor_value_info(each) for each in results if each]
-    opsets = {"": version, "com.microsoft": 1, "ai.onnx.ml": 4}
+    opsets = {"": version, "com.microsoft": 1, "ai.onnx.ml": ml_version}
     model = helper.make_model(
         helper.make_graph([node], op, declared, wanted, constants),
         opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
@@ -81,13 +81,17 @@ def run(model, feed):
     return results
 
 
-def check(name, *inputs, tolerance=2e-5, **options):
-    """Integers may be `tolerance` apart, and floats that share of the largest magnitude."""
-    model, feed = one_node(name, inputs, **options)
+def run_onnxruntime(model, feed):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(model, settings).run(None, feed)
+    return onnxruntime.InferenceSession(model, settings).run(None, feed)
+
+
+def check(name, *inputs, tolerance=2e-5, **options):
+    """Integers may be `tolerance` apart, and floats that share of the largest magnitude."""
+    model, feed = one_node(name, inputs, **options)
+    expected = run_onnxruntime(model, feed)
     for found, wanted in zip(run(model, feed), expected, strict=True):
         if isinstance(wanted, list):
             assert found == wanted
@@ -98,3 +102,20 @@ def check(name, *inputs, tolerance=2e-5, **options):
             continue
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if found.dtype.kind == "f" else 1
         np.testing.assert_allclose(found.astype(float), wanted, rtol=0, atol=tolerance * scale)
+
+
+def tokens(length=5, width=32, seed=0, batch=2):
+    return Fed(normal(batch, length, width, seed=seed), (0, 1))
+
+
+def microsoft(op, *inputs, **options):
+    check(f"com.microsoft.{op}", *inputs, **options)
+
+
+def quantized(*shape, seed=0, scale=0.05):
+    return Fed(codes(np.uint8, *shape, seed=seed)), np.float32(scale), np.uint8(120 + seed)
+
+
+def weight_codes(*shape):
+    """Seven bits, so that ONNX Runtime's 16-bit sums cannot saturate on older processors."""
+    return codes(np.int8, *shape, low=-63, high=63)

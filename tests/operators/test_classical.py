@@ -138,12 +138,36 @@ def test_encoders():
     ml("ZipMap", X, classlabels_int64s=[4, 3, 2, 1])
 
 
+def test_old_label_encoders():
+    classes = {"classes_strings": ["é", "b", "a"], "ml_version": 1}
+    ml("LabelEncoder", WORDS, default_int64=7, **classes)
+    ml("LabelEncoder", Fed(i64(2, -1, 3, 0)), default_string="?", **classes)
+    ml("LabelEncoder", Fed(i64(1, 2)), keys_int64s=[1, 1], values_int64s=[5, 6], ml_version=2)
+
+
+@pytest.mark.parametrize("maxsplit", [0, 1, 2, 9])
+def test_splitting_on_whitespace(maxsplit):
+    text = Fed(np.array([" up the  hill ", "", "  ", "down "], object))
+    check("StringSplit", text, outputs=2, maxsplit=maxsplit)
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"), [("LOWER", ["grüßen", "ii", "ᾳ"]), ("UPPER", ["GRÜßEN", "İI", "ᾼ"])]
+)
+def test_case_changes_one_character_into_one(action, expected):
+    words = Fed(np.array(["Grüßen", "ΟΔΟΣ", "İi", "ᾳ"], object))
+    model = one_node("StringNormalizer", [words], case_change_action=action, stopwords=["οδοσ"])
+    assert run(*model)[0].tolist() == expected
+
+
 def test_counting_words():
     text = Fed(np.array([list("abcabba"), list("ccbacab")], object))
     settings = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
     pool = {"pool_strings": list("ababca"), "ngram_counts": [0, 2], "ngram_indexes": [3, 0, 1, 2]}
     for mode in ("TF", "IDF", "TFIDF"):
         check("TfIdfVectorizer", text, mode=mode, weights=numbers(4), **settings, **pool)
+    shared = pool | {"ngram_indexes": [1, 0, 1, 0]}
+    check("TfIdfVectorizer", text, mode="TFIDF", weights=numbers(4), **settings, **shared)
 
 
 @pytest.mark.parametrize(
@@ -152,10 +176,15 @@ def test_counting_words():
         {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2, "mark": 0},
         {"separators": [" ", "(,|;)"], "mincharnum": 1, "mark": 1},
         {"separators": [""], "mincharnum": 1, "mark": 0},
+        {"tokenexp": ".", "mincharnum": 1, "mark": 1},
+        {"tokenexp": "[a-z]|[a-z]+,[a-z]+", "mincharnum": 1, "mark": 0},
+        {"tokenexp": "qu|uick|na|aïve", "mincharnum": 3, "mark": 1},
+        {"tokenexp": "z*", "mincharnum": 1, "mark": 1},
+        {"separators": ["o|own", r"\b"], "mincharnum": 1, "mark": 0},
     ],
 )
 def test_tokenizer(rule):
-    text = Fed(np.array(["a quick,brown  fox", "naïve; ok"], object))
+    text = Fed(np.array(["a quick,brown  fox", "naïve;\nok", ""], object))
     check("com.microsoft.Tokenizer", text, pad_value="#", **rule)
 
 

@@ -1,32 +1,28 @@
-"""The com.microsoft operators."""
+"""The com.microsoft operators, other than those of attention."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from manylane import UnsupportedError
-from tests.operators.oracle import Fed, check, codes, i32, i64, normal, one_node, run
-
-
-def tokens(length=5, width=32, seed=0, batch=2):
-    return Fed(normal(batch, length, width, seed=seed), (0, 1))
-
-
-def microsoft(op, *inputs, **options):
-    check(f"com.microsoft.{op}", *inputs, **options)
-
-
-def quantized(*shape, seed=0, scale=0.05):
-    return Fed(codes(np.uint8, *shape, seed=seed)), np.float32(scale), np.uint8(120 + seed)
-
-
-def weight_codes(*shape):
-    """Seven bits, so that ONNX Runtime's 16-bit sums cannot saturate on older processors."""
-    return codes(np.int8, *shape, low=-63, high=63)
-
+from tests.operators.oracle import (
+    Fed,
+    check,
+    codes,
+    i32,
+    i64,
+    microsoft,
+    normal,
+    one_node,
+    quantized,
+    run,
+    tokens,
+    weight_codes,
+)
 
 X, BIAS, GAIN = tokens(), normal(32), normal(32, seed=1)
 OUTPUT = np.float32(0.11), np.uint8(100)
-ANGLES = np.cos(normal(16, 8)), np.sin(normal(16, 8))
+OVERHANGING = {"strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
 
 
 def test_gelus():
@@ -51,71 +47,13 @@ def test_layer_norms():
     check("SimplifiedLayerNormalization", X, GAIN)
     microsoft("SkipLayerNormalization", X, tokens(seed=1), GAIN, BIAS, BIAS * 2, outputs=(0, 3))
     microsoft("SkipSimplifiedLayerNormalization", X, tokens(seed=1), GAIN, BIAS, outputs=(0, 3))
+    microsoft("SkipSimplifiedLayerNormalization", X, tokens(seed=1), GAIN, outputs=4)
+    check("SimplifiedLayerNormalization", X, normal(5, 32), axis=1, outputs=2)
     words, segments = (Fed(codes(np.int32, 2, 5, low=0, high=n), (0, 1)) for n in (20, 2))
     tables = normal(20, 32), normal(9, 32), normal(2, 32), GAIN, BIAS
-    mask = Fed(i32([1, 1, 1, 0, 0], [1] * 5), (0, 1))
+    mask = Fed(i32([1, 1, 2, 0, 0], [1] * 5), (0, 1))
     microsoft("EmbedLayerNormalization", words, segments, *tables, mask, outputs=3)
     microsoft("EmbedLayerNormalization", words, segments, *tables, outputs=2)
-
-
-@pytest.mark.parametrize(
-    "mask",
-    [
-        None,
-        Fed(i32(3, 5)),
-        Fed(i32(4, 5, 1, 2)),
-        Fed(i32([1, 1, 0, 1, 0], [1] * 5), (0, 1)),
-        Fed(codes(np.int32, 2, 5, 5, low=0, high=2) | np.eye(5, dtype=np.int32)),
-    ],
-)
-def test_attention_masks(mask):
-    microsoft("Attention", X, normal(32, 96) / 5, normal(96), mask, num_heads=4)
-
-
-def test_attention():
-    weights, past = (normal(32, 96) / 5, normal(96)), Fed(normal(2, 2, 4, 3, 8), (1, 3))
-    microsoft("Attention", X, *weights, None, past, outputs=2, num_heads=4, unidirectional=1)
-    uneven = {"qkv_hidden_sizes": [24, 24, 48], "scale": 0.2}
-    microsoft("Attention", X, *weights, None, None, normal(1, 4, 5, 5), num_heads=4, **uneven)
-    x, scale, zero = quantized(2, 5, 32, scale=0.01)
-    inputs = x, weight_codes(32, 96), normal(96), scale, np.float32(0.01), Fed(i32(3, 5)), zero
-    microsoft("QAttention", *inputs, np.int8(0), num_heads=4)
-
-
-def test_multi_head_attention():
-    key, value, bias = tokens(7, seed=1), tokens(7, seed=2), normal(96)
-    microsoft("MultiHeadAttention", X, key, value, bias, Fed(i32(4, 7)), num_heads=4)
-    cache = [Fed(normal(2, 4, 3, 8, seed=seed), (0, 2)) for seed in (1, 2)]
-    microsoft("MultiHeadAttention", X, *cache, bias, num_heads=4)
-    inputs = X, tokens(seed=1), tokens(seed=2), None, None, normal(2, 1, 5, 8), *cache
-    microsoft("MultiHeadAttention", *inputs, outputs=3, num_heads=4, unidirectional=1)
-
-
-@pytest.mark.parametrize(("past", "length", "batch"), [(0, 5, 2), (6, 1, 2), (4, 3, 1)])
-@pytest.mark.parametrize(
-    "attributes",
-    [
-        {},
-        {"do_rotary": 1, "local_window_size": 3},
-        {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 2.0, "scale": 0.5},
-        {"smooth_softmax": 1},
-    ],
-)
-@pytest.mark.parametrize("packed", [False, True])
-def test_group_query_attention(past, length, batch, attributes, packed):
-    apart = [tokens(length, width, seed, batch) for seed, width in enumerate((64, 32, 32))]
-    inputs = [tokens(length, 128, batch=batch), None, None] if packed else apart
-    inputs += [Fed(normal(batch, 2, past, 16, seed=seed), (0, 2)) for seed in (1, 2)]
-    inputs += [Fed(i32(*[past + length - 1] * batch)), Fed(np.array(past + length, np.int32))]
-    inputs += ANGLES if "do_rotary" in attributes else []
-    microsoft("GroupQueryAttention", *inputs, outputs=3, num_heads=4, kv_num_heads=2, **attributes)
-
-
-def test_rotary_embedding():
-    positions = Fed(codes(np.int64, 2, 5, low=0, high=16), (0, 1))
-    microsoft("RotaryEmbedding", X, positions, *ANGLES)
-    microsoft("RotaryEmbedding", Fed(normal(2, 3, 5, 16)), Fed(i64(4), ()), *ANGLES, interleaved=1)
-    microsoft("RotaryEmbedding", X, positions, *ANGLES, num_heads=1, rotary_embedding_dim=16)
 
 
 def test_integer_products():
@@ -138,6 +76,8 @@ def test_integer_products():
         ("QLinearLeakyRelu", {"alpha": 0.2}),
         ("QLinearGlobalAveragePool", {"channels_last": 1}),
         ("QLinearAveragePool", {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1]}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 3], **OVERHANGING}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 3], "pads": [1, 0, 1, 0], **OVERHANGING}),
         ("QLinearSoftmax", {"axis": 2, "opset": 11}),
     ],
 )
@@ -167,6 +107,73 @@ def test_few_bit_weights(bits):
     microsoft("GatherBlockQuantized", *table, bits=bits, block_size=16)
 
 
+@pytest.mark.parametrize("bits", [2, 4])
+def test_weights_that_only_a_run_gives(bits):
+    packed, scales = Fed(codes(np.uint8, 6, 2, 2 * bits)), Fed(normal(6, 2), ())
+    microsoft(
+        "MatMulNBits", X, packed, scales, Fed(normal(6, 2)), K=32, N=6, bits=bits, block_size=16
+    )
+    table, zeros = Fed(codes(np.uint8, 6, 4 * bits), ()), Fed(codes(np.uint8, 6, 1), ())
+    microsoft("GatherBlockQuantized", table, i64(4), scales, zeros, bits=bits, block_size=16)
+
+
+def test_rows_of_weights_may_take_any_block():
+    packed, blocks = codes(np.uint8, 6, 2, 8), codes(np.int32, 32, low=0, high=2)
+    microsoft("MatMulNBits", X, packed, normal(6, 2), None, blocks, K=32, N=6, block_size=16)
+
+
+@pytest.mark.parametrize(("gather_axis", "quantize_axis"), [(0, 1), (2, 1), (-2, 1), (1, -1)])
+def test_quantized_tables_give_zeros_out_of_range(gather_axis, quantize_axis):
+    shape = (6, 2, 7) if quantize_axis == 1 else (6, 20, 1)
+    table, zeros = (codes(np.int8, *each).astype(ml_dtypes.int4) for each in ((6, 20, 7), shape))
+    settings = {"gather_axis": gather_axis, "quantize_axis": quantize_axis, "block_size": 16}
+    indices = Fed(i64([5, -2], [20, -21]))
+    microsoft("GatherBlockQuantized", table, indices, normal(*shape), zeros, **settings)
+
+
+def test_a_table_of_floats_may_have_one_scale():
+    table = normal(6, 32).astype(ml_dtypes.float8_e4m3fn)
+    microsoft("GatherBlockQuantized", table, Fed(i32(3, 1)), normal(1, 1), block_size=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_distances(metric, dtype):
+    microsoft("CDist", Fed(normal(5, 3).astype(dtype)), normal(7, 3).astype(dtype), metric=metric)
+
+
+def test_short_distances_between_far_points():
+    points = [Fed(np.float32([[1000, 1000.25]])), np.float32([[1000, 1000.25], [1000, 1000]])]
+    (y,) = run(*one_node("com.microsoft.CDist", points, metric="euclidean"))
+    assert y.tolist() == [[0, 0.25]]
+
+
+def test_scales_and_biases_that_broadcast():
+    b, scales, zeros = weight_codes(32, 6), abs(normal(6)) / 99, np.zeros(6, np.int8)
+    for shape in ((), (5, 1), (5, 6)):
+        sums = codes(np.int32, *shape, low=-999, high=999)
+        microsoft("QGemm", *quantized(5, 32), b, scales, zeros, sums)
+    batched = weight_codes(2, 32, 6), abs(normal(2, 1, 6)) / 99, np.ones((2, 1, 6), np.int8)
+    check("QLinearMatMul", *quantized(2, 5, 32), *batched, *OUTPUT, tolerance=1)
+    weights = weight_codes(6, 4, 3, 3), np.float32(0.002), zeros
+    check("QLinearConv", *quantized(2, 4, 5, 5), *weights, *OUTPUT, tolerance=1)
+
+
+@pytest.mark.parametrize("name", ["QuantizeLinear", "com.microsoft.QuantizeLinear"])
+def test_half_precision_was_divided_in_single(name):
+    check(name, Fed(X.array.astype(np.float16)), np.float16(0.013), np.uint8(100), version=21)
+
+
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
+def test_quantized_lstm(direction):
+    count = 1 + (direction == "bidirectional")
+    weights = weight_codes(count, 3, 16), weight_codes(count, 4, 16), normal(count, 32)
+    steps = abs(normal(count, 16)) / 60, np.zeros((count, 16), np.int8)
+    inputs = Fed(normal(5, 2, 3)), *weights, None, None, None, None, *steps, *steps
+    settings = {"hidden_size": 4, "direction": direction, "outputs": 3, "tolerance": 2e-3}
+    microsoft("DynamicQuantizeLSTM", *inputs, **settings)
+
+
 @pytest.mark.parametrize("quant_type", [0, 1])
 def test_bitsandbytes_weights(quant_type):
     sizes = {"K": 32, "N": 6, "block_size": 64, "quant_type": quant_type}
@@ -183,7 +190,9 @@ def test_quantized_embeddings():
 def test_what_an_expansion_lacks_is_refused():
     with pytest.raises(UnsupportedError, match="do_rotary"):
         run(*one_node("com.microsoft.Attention", [X, normal(32, 96)], num_heads=4, do_rotary=1))
+    with pytest.raises(UnsupportedError, match="metric='cosine'"):
+        run(*one_node("com.microsoft.CDist", [X, X], metric="cosine"))
     with pytest.raises(UnsupportedError, match="sharpness"):
         run(*one_node("com.microsoft.Gelu", [X], sharpness=2))
     with pytest.raises(UnsupportedError, match="output 1"):
-        run(*one_node("com.microsoft.SkipSimplifiedLayerNormalization", [X, X, GAIN], outputs=2))
+        run(*one_node("com.microsoft.Gelu", [X], outputs=2))

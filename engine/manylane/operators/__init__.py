@@ -19,6 +19,7 @@ from manylane.operators import (  # noqa: F401
     gathering,
     gguf,
     grids,
+    grouped_attention,
     linear_attention,
     losses,
     matrices,

@@ -15,7 +15,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
 from manylane.operators.composite import Emitter, Results, composite
-from manylane.operators.operands import divide_evenly, expect_rank
+from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, expect_together
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -32,7 +32,11 @@ def separate_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
     """[batch, length, hidden] to [batch, length, heads, head size]."""
     if heads is None:
         raise ModelError("inputs of rank 3 need the number of heads")
-    size = -1 if x.shape is None else divide_evenly(x.dims[-1], heads, "the hidden size")
+    expect_positive(num_heads=heads)
+    if x.shape is None:
+        # The rank is kept, so that the next layer refuses any but 3.
+        return emit("Reshape", x, emit("Concat", emit("Shape", x, end=-1), [heads, -1], axis=0))
+    size = divide_evenly(expect_rank(x, "an input", 3)[2], heads, "the hidden size")
     return emit("Reshape", x, [0, 0, heads, size if isinstance(size, int) else -1])
 
 
@@ -53,12 +57,19 @@ def after(emit: Emitter, past: Tensor | None, new: Tensor) -> Tensor:
     return new if past is None else emit("Concat", past, new, axis=2)
 
 
+def provably_equal(a: Tensor, a_axis: int, b: Tensor, b_axis: int) -> bool:
+    """Whether two axes are known to be there, and to have one length."""
+    lengths = [(x.shape or ())[axis:][:1] for x, axis in ((a, a_axis), (b, b_axis))]
+    return lengths[0] == lengths[1] != ()
+
+
 def per_head_product(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
     """a @ b, where neighbouring heads of `a` may share a head of `b`, which is not copied."""
+    if provably_equal(a, 1, b, 1):
+        return emit("MatMul", a, b)
     if a.shape is not None and b.shape is not None:
-        if a.dims[1] == b.dims[1]:
-            return emit("MatMul", a, b)
-        divide_evenly(a.dims[1], b.dims[1], "the query heads")
+        heads, shared = (expect_rank(x, "an input", 4)[1] for x in (a, b))
+        divide_evenly(heads, shared, "the query heads")
     group = emit("Div", emit("Shape", a, start=1, end=2), emit("Shape", b, start=1, end=2))
     rows = emit("Mul", group, emit("Shape", a, start=2, end=3))
     stacked = emit("Concat", emit("Shape", b, end=2), rows, emit("Shape", a, start=3), axis=0)
@@ -137,9 +148,9 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: DType | None = None,
 ) -> Results:
-    if (past_key is None) != (past_value is None):
-        raise ModelError("past_key and past_value must come together")
-    packed, dtype = query.rank == 3, query.dtype
+    expect_together(past_key=past_key, past_value=past_value)
+    packed = bool(q_num_heads and query.shape is None) or query.rank == 3
+    dtype = query.dtype
     query = split_heads(emit, query, q_num_heads)
     key = after(emit, past_key, split_heads(emit, key, kv_num_heads))
     value = after(emit, past_value, split_heads(emit, value, kv_num_heads))
@@ -167,7 +178,7 @@ def attention(
 def _padded_bias(emit: Emitter, mask: Tensor, key: Tensor) -> Tensor:
     """A mask as a bias. Keys past its end are hidden."""
     bias = as_bias(emit, mask, key.dtype) if mask.dtype == np.bool_ else emit.cast(mask, key.dtype)
-    if mask.rank == 0 or (key.shape is not None and mask.dims[-1] == key.dims[2]):
+    if mask.shape == () or provably_equal(mask, -1, key, 2):
         return bias
     missing = emit("Sub", emit("Shape", key, start=2, end=3), emit("Shape", mask, start=-1))
     return emit(
@@ -179,22 +190,23 @@ def rotate(
     emit: Emitter, x: Tensor, cos: Tensor, sin: Tensor, head_axis: int, interleaved: int
 ) -> Tensor:
     """Turns pairs among each head's leading features. The angles are [batch, length, pairs]."""
-    width = 2 * int(cos.dims[-1])
+    whole = bool(x.shape and cos.shape and x.dims[-1] == 2 * cos.dims[-1])
+    half = emit("Shape", cos, start=-1)
+    width = emit("Add", half, half)
     cos, sin = (emit("Unsqueeze", table, [head_axis]) for table in (cos, sin))
     if interleaved:
-        first, second = (emit("Slice", x, [start], [width], [3], [2]) for start in (0, 1))
+        first, second = (emit("Slice", x, [start], width, [3], [2]) for start in (0, 1))
     else:
-        half = width // 2
-        first, second = (emit("Slice", x, [start], [start + half], [3]) for start in (0, half))
+        first, second = emit("Slice", x, [0], half, [3]), emit("Slice", x, half, width, [3])
     parts = [
         emit("Sub", emit("Mul", first, cos), emit("Mul", second, sin)),
         emit("Add", emit("Mul", first, sin), emit("Mul", second, cos)),
     ]
     if interleaved:
         pairs = emit("Concat", *(emit("Unsqueeze", part, [4]) for part in parts), axis=4)
-        parts = [emit("Reshape", pairs, [0, 0, 0, width])]
-    if x.shape is None or x.dims[3] != width:
-        parts.append(emit("Slice", x, [width], emit("Shape", x, start=3), [3]))
+        parts = [emit("Reshape", pairs, emit("Concat", [0, 0, 0], width, axis=0))]
+    if not whole:
+        parts.append(emit("Slice", x, width, emit("Shape", x, start=3), [3]))
     return emit("Concat", *parts, axis=3) if len(parts) > 1 else parts[0]
 
 
@@ -212,7 +224,7 @@ def rotary_embedding(
 ) -> Tensor:
     if positions is not None:
         cos, sin = (emit("Gather", table, positions) for table in (cos, sin))
-    if rotary_embedding_dim and cos.dims[-1] != rotary_embedding_dim // 2:
+    if rotary_embedding_dim and (cos.shape or ())[-1:] != (rotary_embedding_dim // 2,):
         pairs = [rotary_embedding_dim // 2]
         cos, sin = (emit("Slice", table, [0], pairs, [-1]) for table in (cos, sin))
     if len(expect_rank(x, "the input", 3, 4)) == 4:

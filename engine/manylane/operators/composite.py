@@ -13,18 +13,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Layer, Tensor, Unknown
-from manylane.operators.application import blame, make_layer
-from manylane.operators.definition import Meaning, Operator
+from manylane.operators.application import blame, compute, make_layer
+from manylane.operators.definition import OPERATORS, Meaning, Operator
 from manylane.operators.foresight import Foresight
 from manylane.operators.signature import check_arguments
 
 Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
+Flag: TypeAlias = Literal[0, 1]
 Results: TypeAlias = tuple[Tensor | None, ...]
 
 
@@ -57,9 +58,14 @@ class Emitter:
         self._foresight.note(layer)
         return layer.outputs
 
-    def value(self, x: Tensor) -> Array | None:
-        """The value of a constant, or of a tensor that layers compute from constants alone."""
-        return self._foresight.value(x)
+    def decoded(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """Unpacks weights, at once if they are constants: they grow more than folding allows."""
+        result = self(op, *inputs, **attributes)
+        layer = self.layers[-1]
+        if any(self._foresight.value(each) is None for each in layer.operands):
+            return result
+        values = [each and self._foresight.value(each) for each in layer.inputs]
+        return Tensor.constant(compute(OPERATORS[op], values, self.layers.pop().attributes)[0])
 
     def wants(self, slot: int) -> bool:
         """Whether the model asks for an optional output."""
@@ -105,6 +111,19 @@ def composite(*names: str) -> Callable[[Meaning], Meaning]:
     return define
 
 
+def refuse(op: str, **inputs: Tensor | None) -> None:
+    """For the optional inputs that an expansion does not implement."""
+    if given := [name for name, tensor in inputs.items() if tensor is not None]:
+        raise UnsupportedError(f"input {', '.join(given)} of {op}")
+
+
+def slots(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
+    """An expansion's trailing inputs, with None for those that are left out."""
+    if len(inputs) > count:
+        raise ModelError(f"it has {len(inputs) - count} inputs more than it takes")
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 def expand(
     op: str,
     inputs: Sequence[Tensor | None],
@@ -122,10 +141,11 @@ def expand(
         node.inputs.pop()
     check_arguments(node, definition)
     try:
-        with blame(node, ModelError):
+        with blame(node, ModelError), np.errstate(all="ignore"):
             results = definition.compute(emit, *node.inputs, **node.attributes)
     except Unknown:
-        raise UnsupportedError(f"{op} with ranks or weights that are not known at load") from None
+        given = ", ".join(map(repr, node.operands))
+        raise UnsupportedError(f"{op} with a rank or size that only a run tells: {given}") from None
     results = results if isinstance(results, tuple) else (results,)
     tensors: list[Tensor | None] = [None] * len(outputs)
     for slot in filter(emit.wants, range(len(outputs))):

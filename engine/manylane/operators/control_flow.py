@@ -12,12 +12,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Dim, Graph, Shape, Tensor, Value
+from manylane.graph import Array, Dim, Graph, Layer, Shape, Tensor, Value
 from manylane.graph.dims import unknown
-from manylane.limits import MAX_TENSOR_BYTES
+from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
+from manylane.operators.application import check_size
 from manylane.operators.arguments import normalize_axis, require_integers
 from manylane.operators.definition import Body, Steps, operator
-from manylane.operators.sequences import check_sequence_size
+from manylane.operators.sequences import check_sequence_size, only
 
 Ints: TypeAlias = tuple[int, ...] | None
 Item = TypeVar("Item")
@@ -55,6 +56,26 @@ def _stacked(element: Tensor, axis: int, length: Dim) -> Tensor:
     return Tensor("", element.dtype, (*shape[:axis], length, *shape[axis:]))
 
 
+def empty_scan(element: Tensor, fallback: Shape) -> Array:
+    """A stack of no elements. Sizes that inference leaves open come from `fallback`, or are 0."""
+    shape = fallback if element.shape is None else element.shape
+    spare = fallback if len(fallback) == len(shape) else shape
+    sizes = [
+        next((dim for dim in pair if isinstance(dim, int)), 0)
+        for pair in zip(shape, spare, strict=True)
+    ]
+    check_size((0, *sizes), element.dtype.itemsize)
+    return np.empty((0, *sizes), element.dtype)
+
+
+def refresh_empty_scans(layer: Layer) -> None:
+    """Keeps a loop's result after no iterations in step with what is now known of its body."""
+    if empties := layer.attributes.get("empty_scans"):
+        elements = layer.attributes["body"].outputs[-len(empties) :]
+        fallbacks = [empty.shape[1:] for empty in empties]
+        layer.attributes["empty_scans"] = tuple(map(empty_scan, elements, fallbacks))
+
+
 def _check_call(body: Graph, inputs: int, outputs: int) -> None:
     if len(body.inputs) != inputs or len(body.outputs) < outputs:
         has = f"{len(body.inputs)} inputs and {len(body.outputs)} outputs"
@@ -83,7 +104,9 @@ def if_results(
 def if_(
     condition: Array, *captured: Value, then_branch: Body, else_branch: Body, captures: int = 0
 ) -> Steps:
-    return tuple((yield from (then_branch if condition.item() else else_branch)(*captured)))
+    return tuple(
+        (yield from (then_branch if only(condition, "the condition") else else_branch)(*captured))
+    )
 
 
 def loop_results(
@@ -115,13 +138,13 @@ def loop(
     """`empty_scans` has one array for each scan output: its value if no iteration runs."""
     carried, captured = _split_off(values, captures)
     stacks = [_Stack(empty) for empty in empty_scans]
-    going = condition is None or condition.item()
-    for iteration in itertools.count() if limit is None else range(limit.item()):
+    going = condition is None or only(condition, "the condition")
+    for iteration in itertools.count() if limit is None else range(only(limit, "the trip count")):
         if not going:
             break
         counters = np.array(iteration, np.int64), np.array(True)
         again, *results = yield from body(*counters, *carried, *captured)
-        going = again.item()
+        going = only(again, "the body's condition")
         carried = _collect(results, len(carried), stacks)
         yield
     return (*carried, *(stack.array for stack in stacks))
@@ -140,10 +163,10 @@ def scan_results(
     if carried < 0 or num_scan_inputs < 1:
         raise ModelError(f"it cannot scan {num_scan_inputs} of its inputs")
     _check_call(body, len(values), carried)
-    shape, axis = values[carried].shape, _each(scan_input_axes, num_scan_inputs)[0]
+    shape, axis = values[carried].shape, one_for_each(scan_input_axes, num_scan_inputs)[0]
     length = unknown() if shape is None else shape[normalize_axis(axis, len(shape))]
     elements = body.outputs[carried:]
-    axes = _each(scan_output_axes, len(elements))
+    axes = one_for_each(scan_output_axes, len(elements))
     finals = map(_either, values[:carried], body.outputs)
     return [*finals, *map(_stacked, elements, axes, itertools.repeat(length))]
 
@@ -163,7 +186,7 @@ def scan(
     own, captured = _split_off(values, captures)
     carried, scanned = _split_off(own, num_scan_inputs)
     scanned = [
-        np.moveaxis(x, axis, 0)[::step]
+        np.moveaxis(x, normalize_axis(axis, x.ndim), 0)[::step]
         for x, axis, step in _oriented(scanned, scan_input_axes, scan_input_directions)
     ]
     stacks = [_Stack(empty) for empty in empty_scans]
@@ -172,7 +195,13 @@ def scan(
         carried = _collect(results, len(carried), stacks)
         yield
     stacked = _oriented([each.array for each in stacks], scan_output_axes, scan_output_directions)
-    return (*carried, *(np.moveaxis(x[::step], 0, axis).copy() for x, axis, step in stacked))
+    return (*carried, *(_along(x[::step], axis) for x, axis, step in stacked))
+
+
+def _along(stack: Array, axis: int) -> Array:
+    if stack.shape == (0,):  # nothing may be known of its elements, not even their rank
+        return stack.reshape([0] * min(axis + 1 if axis >= 0 else -axis, MAX_RANK))
+    return np.moveaxis(stack, 0, normalize_axis(axis, stack.ndim)).copy()
 
 
 def sequence_map_results(*values: Tensor, body: Graph, **_: Any) -> list[Tensor]:
@@ -233,7 +262,7 @@ def _collect(results: Sequence[Value], carried: int, stacks: list[_Stack]) -> Se
     return results[:carried]
 
 
-def _each(values: Ints, count: int) -> Sequence[int]:
+def one_for_each(values: Ints, count: int) -> Sequence[int]:
     if values and len(values) != count:
         raise ModelError(f"{list(values)} must have one entry for each of {count} tensors")
     return values or [0] * count
@@ -242,8 +271,8 @@ def _each(values: Ints, count: int) -> Sequence[int]:
 def _oriented(
     arrays: Sequence[Array], axes: Ints, directions: Ints
 ) -> list[tuple[Array, int, int]]:
-    steps = [-1 if backwards else 1 for backwards in _each(directions, len(arrays))]
-    return list(zip(arrays, _each(axes, len(arrays)), steps, strict=True))
+    steps = [-1 if backwards else 1 for backwards in one_for_each(directions, len(arrays))]
+    return list(zip(arrays, one_for_each(axes, len(arrays)), steps, strict=True))
 
 
 def _common_length(collections: Sequence[Value]) -> int:

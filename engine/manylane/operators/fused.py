@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Tensor
-from manylane.operators.composite import Emitter, Operand, Results, composite
-from manylane.operators.operands import expect_positive, expect_rank, expect_shape
+from manylane.graph import DType, Tensor
+from manylane.limits import MAX_WINDOW
+from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.creation import FLOAT32
+from manylane.operators.operands import (
+    expect_positive,
+    expect_rank,
+    expect_shape,
+    expect_together,
+    shared_float_type,
+)
 from manylane.operators.windows import AutoPad, Ints
 
 Activation: TypeAlias = Literal[
@@ -71,6 +79,8 @@ def fused_conv(
     y = emit.add(
         emit("Conv", x, weights, bias, group=group, kernel_shape=kernel_shape, **sliding), residual
     )
+    if len(activation_params) > 2:
+        raise ModelError(f"it has {len(activation_params)} activation_params, and takes 2 at most")
     if activation == "Clip":
         return emit("Clip", y, *activation_params)
     parameters = dict(zip(("alpha", "beta"), activation_params, strict=False))
@@ -144,6 +154,24 @@ def fused_matmul(
     return emit.scale(product, alpha)
 
 
+@composite("com.microsoft.CDist")
+def distances(
+    emit: Emitter,
+    a: Tensor,
+    b: Tensor,
+    *,
+    metric: Literal["euclidean", "sqeuclidean"] = "sqeuclidean",
+) -> Tensor:
+    dtype = shared_float_type(a, b)
+    # In float64, since a short distance is the difference of large terms.
+    a, b = emit.cast(a, np.float64), emit.cast(b, np.float64)
+    norms = emit(
+        "Add", emit("ReduceSumSquare", a, [1]), emit("ReduceSumSquare", b, [1], keepdims=0)
+    )
+    squares = emit("Max", emit("Gemm", a, b, norms, alpha=-2.0, transB=1), 0.0)
+    return emit.cast(emit("Sqrt", squares) if metric == "euclidean" else squares, dtype)
+
+
 @composite("GroupedMatMul")
 def grouped_matmul(
     emit: Emitter,
@@ -177,11 +205,12 @@ def causal_conv(
 ) -> Results:
     expect_positive(dilation=dilation)
     channels, _, kernel = map(int, expect_rank(weights, "the weight", 3))
-    history = (kernel - 1) * dilation
+    if not 0 <= (history := (kernel - 1) * dilation) <= MAX_WINDOW:
+        raise ModelError(f"its window is empty, or is past the limit of {MAX_WINDOW:,} elements")
     if past is None:
         joined = emit("Pad", x, [history, 0], None, [2])
     else:
-        expect_shape(past, "past_state", x.dims[0], channels, history)
+        expect_shape(past, "past_state", expect_rank(x, "the input", 3)[0], channels, history)
         joined = emit("Concat", past, x, axis=2)
     # One more position, which is then cut off, lets the window fit when the input is empty.
     y = emit("Conv", joined, weights, bias, group=channels, dilations=(dilation,), pads=(0, 1))
@@ -198,10 +227,18 @@ def simplified_layer_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: Any = np.float32,
-) -> Tensor:
-    precision = np.dtype(stash_type)
-    return emit("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=precision)
+    stash_type: DType = FLOAT32,
+) -> Results:
+    y = emit("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    if not emit.wants(1):
+        return (y,)
+    return y, _inverse_rms(emit, emit.cast(x, stash_type), axis, epsilon)
+
+
+def _inverse_rms(emit: Emitter, x: Tensor, axis: int, epsilon: float) -> Tensor:
+    axes = range(axis, x.rank if axis >= 0 else 0)
+    mean_square = emit("ReduceMean", emit("Mul", x, x), list(axes))
+    return emit("Reciprocal", emit("Sqrt", emit("Add", mean_square, float(epsilon))))
 
 
 @composite("com.microsoft.SkipLayerNormalization")
@@ -233,7 +270,11 @@ def skip_rms_norm(
     epsilon: float = 1e-12,
 ) -> Results:
     total = emit("Add", emit.add(x, bias), skip)
-    return emit("RMSNormalization", total, scale, epsilon=epsilon), None, None, total
+    y = emit("RMSNormalization", total, scale, epsilon=epsilon)
+    if not (emit.wants(1) or emit.wants(2)):
+        return y, None, None, total
+    inverse = _inverse_rms(emit, emit.cast(total, np.float32), -1, epsilon)
+    return y, emit("ConstantOfShape", emit("Shape", inverse)), inverse, total
 
 
 @composite("com.microsoft.EmbedLayerNormalization")
@@ -252,12 +293,14 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: Literal[0, 1] = 1,
 ) -> Results:
-    if (segments is None) != (segment_table is None):
-        raise ModelError("segment_ids and segment_embedding must come together")
+    expect_together(segment_ids=segments, segment_embedding=segment_table)
     placed = emit("Gather", position_table, positions or emit.indices(tokens, 1))
     total = emit("Add", emit("Gather", word_table, tokens), placed)
     if segments is not None:
         total = emit("Add", total, emit("Gather", segment_table, segments))
     y = emit("LayerNormalization", total, scale, shift, epsilon=epsilon)
-    counted: Operand = mask or emit("Expand", np.zeros((), np.int32), emit("Shape", tokens))
+    if mask is None:
+        counted = emit("Expand", np.zeros((), np.int32), emit("Shape", tokens))
+    else:
+        counted = emit.cast(emit("Equal", mask, np.ones((), mask.dtype)), np.int32)
     return y, emit("ReduceSum", counted, [1], keepdims=0), total

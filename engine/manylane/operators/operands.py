@@ -46,6 +46,11 @@ def expect_positive(**attributes: Dim) -> None:
             raise ModelError(f"{name} is {value}, and must be positive")
 
 
+def expect_together(**inputs: Tensor | None) -> None:
+    if len({tensor is None for tensor in inputs.values()}) > 1:
+        raise ModelError(f"{' and '.join(inputs)} must come together")
+
+
 def divide_evenly(total: Dim, parts: Dim, what: str) -> Dim:
     """The size of each of `parts` equal parts."""
     if isinstance(parts, int) and (parts <= 0 or (isinstance(total, int) and total % parts)):

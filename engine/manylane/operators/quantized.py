@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Shape, Tensor
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.graph import Tensor
+from manylane.operators.composite import Emitter, Results, composite, slots
 from manylane.operators.fused import embed_layer_norm
+from manylane.operators.operands import expect_together
 from manylane.operators.windows import AutoPad, Ints
 
 
@@ -28,15 +29,37 @@ def _stored(emit: Emitter, y: Tensor, scale: Any, zero: Tensor | None, like: Any
     return emit("QuantizeLinear", y, scale, zero or np.zeros((), like.dtype))
 
 
-def _real_bias(emit: Emitter, bias: Tensor | None, *scales: Tensor) -> Tensor | None:
-    return bias and _real(emit, bias, emit("Mul", *scales), None, axis=bias.rank - 1)
+def _real_bias(
+    emit: Emitter, bias: Tensor | None, x_scale: Tensor, w_scale: Tensor
+) -> Tensor | None:
+    if bias is None:
+        return None
+    scale = emit("Mul", x_scale, w_scale)
+    if not _is_single(scale) and bias.shape != scale.shape:
+        bias = emit("Expand", bias, emit("Shape", scale))
+    return _real(emit, bias, scale, None, axis=len(bias.shape or ()) - 1)
+
+
+def _real_operand(emit: Emitter, x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Tensor:
+    """An operand of a product, whose scale and zero point need only broadcast against it."""
+    if any(len(each.shape or ()) > 1 and not _is_single(each) for each in (scale, zero)):
+        centred = emit("Sub", emit.cast(x, np.float32), emit.cast(zero, np.float32))
+        return emit("Mul", centred, emit.cast(scale, np.float32))
+    if scale.shape != zero.shape:
+        scale = emit("Expand", scale, emit("Shape", zero))
+        zero = emit("Expand", zero, emit("Shape", scale))
+    return _real(emit, x, scale, zero, axis)
+
+
+def _is_single(x: Tensor) -> bool:
+    return x.shape is not None and x.size == 1
 
 
 @composite("com.microsoft.QuantizeLinear")
 def quantize(
     emit: Emitter, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1
 ) -> Tensor:
-    return emit("QuantizeLinear", x, scale, zero, axis=axis)
+    return emit("QuantizeLinear", x, emit.cast(scale, np.float32), zero, axis=axis)
 
 
 @composite("com.microsoft.DequantizeLinear")
@@ -70,7 +93,7 @@ def qlinear_conv(
     y = emit(
         "Conv",
         _real(emit, x, x_scale, x_zero),
-        _real(emit, w, w_scale, _matching(emit, w_zero, w_scale), axis=0),
+        _real_operand(emit, w, w_scale, w_zero, axis=0),
         _real_bias(emit, bias, x_scale, w_scale),
         auto_pad=auto_pad,
         channels_last=bool(channels_last),
@@ -81,11 +104,6 @@ def qlinear_conv(
         strides=strides,
     )
     return _stored(emit, y, y_scale, y_zero, x)
-
-
-def _matching(emit: Emitter, zero: Tensor, scale: Tensor) -> Tensor:
-    """Weights may pair one zero point with a scale for each channel."""
-    return zero if zero.shape == scale.shape else emit("Expand", zero, emit("Shape", scale))
 
 
 @composite("QLinearMatMul")
@@ -100,8 +118,8 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    left = _real(emit, a, a_scale, a_zero, axis=-2)
-    right = _real(emit, b, b_scale, _matching(emit, b_zero, b_scale), axis=-1)
+    left = _real_operand(emit, a, a_scale, a_zero, axis=-2)
+    right = _real_operand(emit, b, b_scale, b_zero, axis=-1)
     return _stored(emit, emit("MatMul", left, right), y_scale, y_zero, a)
 
 
@@ -122,8 +140,9 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    expect_together(y_scale=y_scale, y_zero_point=y_zero)
     left = _real(emit, a, a_scale, a_zero)
-    right = _real(emit, b, b_scale, b_zero, axis=0 if transB else 1)
+    right = _real_operand(emit, b, b_scale, b_zero, axis=0 if transB else 1)
     bias = _real_bias(emit, c, a_scale, b_scale)
     y = emit("Gemm", left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return y if y_scale is None else _stored(emit, y, y_scale, y_zero, a)
@@ -154,7 +173,7 @@ def _unary(
     emit: Emitter, op: str, x: Tensor, parameters: Sequence[Tensor | None], **attributes: Any
 ) -> Tensor:
     """`parameters` are the scale and zero point of the input, then those of the output."""
-    x_scale, x_zero, y_scale, y_zero = list(parameters) + [None] * (4 - len(parameters))
+    x_scale, x_zero, y_scale, y_zero = slots(parameters, 4)
     y = emit(op, _real(emit, x, x_scale, x_zero), **attributes)
     return _stored(emit, y, y_scale, y_zero, x)
 
@@ -193,7 +212,7 @@ def qlinear_average_pool(
     emit: Emitter,
     x: Tensor,
     *parameters: Tensor | None,
-    kernel_shape: Shape,
+    kernel_shape: tuple[int, ...],
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     channels_last: int = 0,
@@ -201,6 +220,18 @@ def qlinear_average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
+    if ceil_mode and count_include_pad and not auto_pad.startswith("SAME"):
+        # Unlike AveragePool, this counts what a last window overhangs, as if it were padding.
+        rank = len(kernel_shape)
+        given, steps = (
+            pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank,
+            strides or [1] * rank,
+        )
+        if (len(given), len(steps)) != (2 * rank, rank):
+            raise ModelError("its pads and strides do not fit kernel_shape")
+        axes = zip(given[rank:], steps, kernel_shape, strict=True)
+        pads = (*given[:rank], *(max(pad, min(pad + step, size) - 1) for pad, step, size in axes))
+        auto_pad, ceil_mode = "NOTSET", 0
     return _unary(
         emit,
         "AveragePool",
@@ -220,6 +251,8 @@ def qlinear_average_pool(
 def qlinear_concat(
     emit: Emitter, y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int
 ) -> Tensor:
+    if len(triples) % 3:
+        raise ModelError("each of its inputs must have a scale and a zero point")
     parts = [
         _real(emit, x, scale, zero)
         for x, scale, zero in zip(triples[::3], triples[1::3], triples[2::3], strict=True)
@@ -228,8 +261,8 @@ def qlinear_concat(
 
 
 @composite("com.microsoft.QLinearWhere")
-def qlinear_where(emit: Emitter, condition: Tensor, *inputs: Tensor) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
+def qlinear_where(emit: Emitter, condition: Tensor, *inputs: Tensor | None) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = slots(inputs, 8)
     y = emit("Where", condition, _real(emit, a, a_scale, a_zero), _real(emit, b, b_scale, b_zero))
     return _stored(emit, y, y_scale, y_zero, a)
 
@@ -238,13 +271,8 @@ def qlinear_where(emit: Emitter, condition: Tensor, *inputs: Tensor) -> Tensor:
 def quantized_embed_layer_norm(
     emit: Emitter, tokens: Tensor, *inputs: Tensor | None, epsilon: float = 1e-12
 ) -> Results:
-    segments, stored, mask, scales, zeros = (
-        inputs[0],
-        inputs[1:6],
-        inputs[6],
-        inputs[7:12],
-        inputs[12:],
-    )
+    segments, *rest = slots(inputs, 17)
+    stored, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
     words, places, kinds, gain, shift = (
         each and _real(emit, each, scale, zero)
         for each, scale, zero in zip(stored, scales, zeros, strict=True)

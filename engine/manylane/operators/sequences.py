@@ -9,7 +9,13 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Kind, Shape, Tensor, Value
 from manylane.limits import MAX_SEQUENCE_LENGTH, MAX_TENSOR_BYTES
-from manylane.operators.arguments import data_then_integers, require_integers, same_type
+from manylane.operators.arguments import (
+    data_then_integers,
+    normalize_axis,
+    require_integers,
+    same_type,
+    with_dim,
+)
 from manylane.operators.creation import FLOAT32
 from manylane.operators.definition import always, operator
 
@@ -21,12 +27,18 @@ def check_sequence_size(length: int, nbytes: int) -> None:
         raise ModelError(f"a sequence is past the limit of {MAX_TENSOR_BYTES:,} bytes")
 
 
+def only(x: Array, role: str) -> Any:
+    if x.size != 1:
+        raise ModelError(f"{role} must be one value, and has shape {list(x.shape)}")
+    return x.item()
+
+
 def _scalar(*_: Any, **__: Any) -> Shape:
     return ()
 
 
 def _position(position: Array, length: int, last: int) -> int:
-    index = position.item()
+    index = only(position, "the position")
     if not -length <= index <= last:
         raise ModelError(f"position {index} is out of range [{-length}, {last}]")
     return index + length if index < 0 else index
@@ -76,6 +88,12 @@ def sequence_length(sequence: list[Array]) -> Array:
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+    if not sequence:
+        raise ModelError("the sequence is empty")
+    axis = normalize_axis(axis, sequence[0].ndim + bool(new_axis))
+    shapes = {each.shape for each in sequence}
+    if len({(len(each), each if new_axis else with_dim(each, axis)) for each in shapes}) > 1:
+        raise ModelError(f"shapes {sorted(map(list, shapes))[:4]} cannot be joined on axis {axis}")
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
 
 
@@ -83,18 +101,18 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0)
 def split_to_sequence(
     x: Array, sizes: Array | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Array]:
-    total = x.shape[axis]
+    total = x.shape[normalize_axis(axis, x.ndim)]
     if sizes is None or sizes.ndim == 0:
         each = 1 if sizes is None else sizes.item()
         if each < 1:
             raise ModelError(f"the size of a part is {each}, and must be positive")
         check_sequence_size(total // each, 0)
-        ends = np.arange(each, total + each, each)
-    elif (sizes < 0).any() or sum(sizes.tolist()) != total:
+        ends = np.array([min(start + each, total) for start in range(0, total, each)], np.int64)
+    elif sizes.ndim > 1 or (sizes < 0).any() or sum(sizes.tolist()) != total:
         raise ModelError(f"length {total} cannot be split into parts of {sizes.tolist()}")
     else:
         check_sequence_size(len(sizes), 0)
-        ends = sizes.cumsum()
+        ends = sizes.cumsum(dtype=np.int64)
     parts = np.split(x, ends, axis)[:-1]
     return [
         (part if keepdims or sizes is not None else part.squeeze(axis)).copy() for part in parts

@@ -7,6 +7,7 @@ from manylane.graph import Graph, Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES
 from manylane.operators import infer
 from manylane.operators.allowance import Allowance
+from manylane.operators.control_flow import refresh_empty_scans
 from manylane.operators.symbolic import evaluate_symbolically
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.families import WEIGHTED
@@ -57,6 +58,7 @@ class _Folding:
         for subgraph in subgraphs(layer).values():
             _describe_captures(subgraph, layer)
             _Folding(subgraph, self._allowance, certain=False).run()
+        refresh_empty_scans(layer)
         if "captures" in layer.attributes:
             _drop_unread_captures(rewriter, layer)
         try:

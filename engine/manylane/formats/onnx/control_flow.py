@@ -12,8 +12,9 @@ from onnx import GraphProto
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.onnx.node import Node
 from manylane.graph import Array, Graph, Shape, Tensor, dims
-from manylane.operators import infer
+from manylane.operators import blame, infer, make_layer
 from manylane.operators.arguments import normalize_axis, with_dim
+from manylane.operators.control_flow import empty_scan, one_for_each
 
 _GUESSES = 3
 
@@ -36,13 +37,19 @@ def _if(node: Node, read: Importer) -> None:
 
 def _loop(node: Node, read: Importer) -> None:
     node.inputs += [None] * (2 - len(node.inputs))
-    carried = [node.operand(slot) for slot in range(2, len(node.inputs))]
-    counters = [Tensor("", np.dtype(np.int64), ()), Tensor("", np.dtype(bool), ())]
-    body = read(
-        node.take("body"), [*counters, *(replace(tensor, shape=None) for tensor in carried)]
-    )
-    _settle_carried_shapes(body.graph, carried, first_input=2, first_output=1)
-    node.attributes["empty_scans"] = _empty_scans(body.graph.outputs[1 + len(carried) :])
+    proto, carried = node.take("body"), [node.operand(slot) for slot in range(2, len(node.inputs))]
+    # Some exporters' bodies take the count and the condition as vectors.
+    counters = [
+        Tensor("", np.dtype(dtype), (1,) if len(each.type.tensor_type.shape.dim) == 1 else ())
+        for dtype, each in zip((np.int64, bool), proto.input, strict=False)
+    ]
+    body = _read_body(read, proto, counters, carried, [], first_output=1)
+    for slot, counter in enumerate(body.graph.inputs[: len(counters)]):
+        if counter.shape:
+            body.graph.inputs[slot] = scalar = replace(counter, shape=())
+            widening = make_layer("Unsqueeze", [scalar, node.constant([0])], name=counter.name)
+            body.graph.layers.insert(0, replace(widening, outputs=[counter]))
+    node.attributes["empty_scans"] = _empty_scans(proto, body.graph, 1 + len(carried))
     _close(node, body=body)
 
 
@@ -51,14 +58,39 @@ def _scan(node: Node, read: Importer) -> None:
         _batched_scan(node, read)
         return
     inputs = [node.operand(slot) for slot in range(len(node.inputs))]
-    count = node.attributes["num_scan_inputs"]
+    proto, count = node.take("body"), node.attribute("num_scan_inputs")
+    if not 0 < count <= len(inputs):
+        raise ModelError(f"{node}: it cannot scan {count} of its {len(inputs)} inputs")
     carried, scanned = inputs[:-count], inputs[-count:]
-    axes = node.attributes.get("scan_input_axes") or [0] * len(scanned)
-    slices = [_slice_of(tensor, axis) for tensor, axis in zip(scanned, axes, strict=True)]
-    body = read(node.take("body"), [*(replace(tensor, shape=None) for tensor in carried), *slices])
-    _settle_carried_shapes(body.graph, carried, first_input=0, first_output=0)
-    node.attributes["empty_scans"] = _empty_scans(body.graph.outputs[len(carried) :])
+    with blame(node, ModelError):
+        axes = one_for_each(node.attributes.get("scan_input_axes"), count)
+        slices = list(map(_slice_of, scanned, axes))
+    body = _read_body(read, proto, [], carried, slices, first_output=0)
+    node.attributes["empty_scans"] = _empty_scans(proto, body.graph, len(carried))
     _close(node, body=body)
+
+
+def _read_body(
+    read: Importer,
+    proto: GraphProto,
+    leading: list[Tensor],
+    carried: list[Tensor],
+    trailing: list[Tensor],
+    first_output: int,
+) -> Subgraph:
+    """Expansions need ranks, so the first ones are assumed, as long as the body keeps them."""
+    shapes = [each.shape and tuple(dims.unknown() for _ in each.shape) for each in carried]
+    while True:
+        likes = [replace(each, shape=shape) for each, shape in zip(carried, shapes, strict=True)]
+        body = read(proto, [*leading, *likes, *trailing])
+        if len(outputs := body.graph.outputs[first_output:]) < len(carried):
+            raise ModelError(f"subgraph {proto.name!r} gives fewer values than it carries")
+        pairs = zip(shapes, outputs, strict=False)
+        if all(a is None or (b.shape is not None and len(a) == b.rank) for a, b in pairs):
+            break
+        shapes = [None] * len(carried)
+    _settle_carried_shapes(body.graph, carried, len(leading), first_output)
+    return body
 
 
 def _batched_scan(node: Node, read: Importer) -> None:
@@ -72,7 +104,8 @@ def _batched_scan(node: Node, read: Importer) -> None:
     captured = {tensor: replace(tensor) for tensor in filter(None, inner.inputs[len(rows) :])}
     inner.inputs[len(rows) :] = captured.values()
     outputs = list(filter(None, inner.finish()))
-    node.become("Scan", *batches, num_scan_inputs=len(rows), empty_scans=_empty_scans(outputs))
+    empties = tuple(empty_scan(each, each.shape or ()) for each in outputs)
+    node.become("Scan", *batches, num_scan_inputs=len(rows), empty_scans=empties)
     _close(node, body=Subgraph(Graph(rows, outputs, inner.layers), captured))
 
 
@@ -111,8 +144,6 @@ def _settle_carried_shapes(
 ) -> None:
     """Finds shapes that hold on every iteration: guess the first ones, and loosen what changes."""
     inputs, outputs = body.inputs[first_input:], body.outputs[first_output:]
-    if len(outputs) < len(initial):
-        raise ModelError(f"subgraph {body.name!r} gives fewer values than it carries")
 
     def assume(shapes: Sequence[Shape | None]) -> None:
         for tensor, shape in zip(inputs, shapes, strict=False):
@@ -143,9 +174,9 @@ def _loosen(guess: Shape | None, start: Shape | None, after: Shape | None) -> Sh
     )
 
 
-def _empty_scans(outputs: Sequence[Tensor]) -> tuple[Array, ...]:
-    """What each scan output is after no iterations."""
+def _empty_scans(proto: GraphProto, body: Graph, first: int) -> tuple[Array, ...]:
+    """What each scan output is after no iterations, where only the declared sizes can tell."""
     return tuple(
-        np.empty((0, *(dim if isinstance(dim, int) else 0 for dim in each.shape or ())), each.dtype)
-        for each in outputs
+        empty_scan(output, tuple(max(dim.dim_value, 0) for dim in each.type.tensor_type.shape.dim))
+        for output, each in zip(body.outputs[first:], proto.output[first:], strict=True)
     )

@@ -44,15 +44,20 @@ class Node:
             raise ModelError(f"{self}: input {slot} is missing")
         return tensor
 
-    def take(self, attribute: str) -> Any:
+    def attribute(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise ModelError(f"{self}: attribute {name} is missing")
+        return self.attributes[name]
+
+    def take(self, name: str) -> Any:
         """Removes a required attribute, and gives its value."""
-        if attribute not in self.attributes:
-            raise ModelError(f"{self}: attribute {attribute} is missing")
-        return self.attributes.pop(attribute)
+        value = self.attribute(name)
+        del self.attributes[name]
+        return value
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> Tensor:
-        with np.errstate(over="ignore"):
-            return Tensor.constant(np.array(value, dtype), f"{self.name}/constant")
+        with np.errstate(all="ignore"):
+            return Tensor.constant(np.array(value).astype(dtype), f"{self.name}/constant")
 
     def move_to_input(self, attribute: str, slot: int, dtype: DTypeLike = np.int64) -> None:
         if attribute in self.attributes:

@@ -12,6 +12,7 @@ from manylane.errors import UnsupportedError
 from manylane.formats.onnx.node import Node
 from manylane.formats.onnx.values import declared_tensor
 from manylane.graph import Tensor
+from manylane.operators.arguments import is_float
 from manylane.operators.reductions import REDUCERS
 
 Upgrade: TypeAlias = Callable[[Node], None]
@@ -65,8 +66,12 @@ def _pad(node: Node) -> None:
 
 @upgrade("Clip", before=11)
 def _clip(node: Node) -> None:
-    node.move_to_input("min", 1, node.operand(0).dtype)
-    node.move_to_input("max", 2, node.operand(0).dtype)
+    """The bounds had defaults, which made an infinity finite."""
+    dtype, largest = node.operand(0).dtype, float(np.finfo(np.float32).max)
+    if is_float(dtype):
+        node.attributes = {"min": -largest, "max": largest} | node.attributes
+    node.move_to_input("min", 1, dtype)
+    node.move_to_input("max", 2, dtype)
 
 
 @upgrade("Scatter")
@@ -125,7 +130,7 @@ def _batch_normalization(node: Node) -> None:
 @upgrade("GroupNormalization", before=21)
 def _group_normalization(node: Node) -> None:
     """Scale and bias had one value per group, and now have one per channel."""
-    x, groups = node.operand(0), node.constant([node.attributes["num_groups"]])
+    x, groups = node.operand(0), node.constant([node.attribute("num_groups")])
     group_size = node.add("Div", node.add("Shape", x, start=1, end=2), groups)
     table = node.add("Concat", groups, group_size, axis=0)
     for slot in (1, 2):
@@ -175,6 +180,26 @@ def _dft(node: Node) -> None:
 @upgrade("HammingWindow", before=29)
 def _hamming_window(node: Node) -> None:
     node.attributes.update(alpha=25 / 46, beta=21 / 46)
+
+
+@upgrade("QuantizeLinear", before=23)
+def _quantize(node: Node) -> None:
+    """The division was not yet bound to the precision of a 16-bit scale."""
+    if (scale := node.operand(1)).dtype.itemsize == 2:
+        node.inputs[1] = node.add("Cast", scale, to=np.dtype(np.float32))
+
+
+@upgrade("ai.onnx.ml.LabelEncoder", before=4)
+def _label_encoder(node: Node) -> None:
+    """Version 1 went between strings and their positions. In 2, the first of equal keys won."""
+    if node.version > 1:
+        lists = {key: value for key, value in node.attributes.items() if isinstance(value, tuple)}
+        node.attributes |= {key: value[::-1] for key, value in lists.items()}
+        return
+    classes = node.take("classes_strings")
+    named, numbered = ("keys", "values") if node.operand(0).dtype == object else ("values", "keys")
+    node.attributes[f"{named}_strings"] = classes
+    node.attributes[f"{numbered}_int64s"] = tuple(range(len(classes)))
 
 
 def _shape_of(node: Node, x: Tensor) -> Tensor:
