@@ -44,7 +44,8 @@ class Tensor:
 
     A constant has a `value` and no producer. A small integer tensor that is computed from shapes
     has `symbolic`, an object array of `Dim`. Strings are object arrays of `str`. For kinds other
-    than "tensor", `dtype` is that of the elements and `shape` is None.
+    than "tensor", `dtype` is that of the elements and `shape` is None. The optimizer sets `exact`
+    where an operator that jumps comes later: such a tensor must be rounded as the model says.
 
     Shape rules read `dims`, `rank`, `size`, `array` and `ints()`, which raise `Unknown` in place
     of giving None, so that a rule is written for the case where everything is known.
@@ -57,6 +58,7 @@ class Tensor:
     symbolic: Array | None = None
     kind: Kind = "tensor"
     quantization: Quantization | None = None
+    exact: bool = False
 
     @staticmethod
     def constant(value: Array, name: str = "") -> Tensor:

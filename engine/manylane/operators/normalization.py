@@ -83,7 +83,7 @@ def batch_norm(
             (widen(old) * momentum + new.ravel() * (1 - momentum)).astype(old.dtype)
             for old, new in ((mean, centre), (variance, spread))
         ]
-    y = (wide - centre) * (gain / np.sqrt(spread + epsilon)) + shift
+    y = (wide - centre) / np.sqrt(spread + epsilon) * gain + shift
     return y.astype(x.dtype, copy=False), *running
 
 
@@ -113,11 +113,15 @@ def layer_norm(
 ) -> tuple[Array, Array, Array]:
     wide = _stashed(x, stash_type)
     mean, variance = _moments(wide, _trailing(x, axis))
-    reciprocal = 1 / np.sqrt(variance + epsilon)
-    y = (wide - mean) * reciprocal * widen(scale)
+    deviation = np.sqrt(variance + epsilon)
+    y = (wide - mean) / deviation * widen(scale)
     if bias is not None:
         y += widen(bias)
-    return y.astype(x.dtype, copy=False), mean.astype(stash_type), reciprocal.astype(stash_type)
+    return (
+        y.astype(x.dtype, copy=False),
+        mean.astype(stash_type),
+        (1 / deviation).astype(stash_type),
+    )
 
 
 @operator(

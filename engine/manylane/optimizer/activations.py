@@ -15,6 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.optimizer.jumps import approximate
 from manylane.optimizer.rewriter import Replacement, Rewriter, rewrite, scalar
 
 _Polynomial: TypeAlias = Mapping[str, float]
@@ -35,6 +36,7 @@ def recognise_activations(graph: Graph) -> None:
         rewrite(graph, _activation)
 
 
+@approximate
 def _activation(rewriter: Rewriter, layer: Layer) -> Replacement:
     if layer.op not in _ARITHMETIC or layer.output.dtype != np.float32:
         return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from manylane.graph import Array, Graph, Layer, Tensor, Unknown
 from manylane.optimizer.axes import axis_of, channel_axis
+from manylane.optimizer.jumps import approximate
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
 
 
@@ -38,6 +39,7 @@ def fold_scales_and_shifts(graph: Graph) -> None:
     rewrite(graph, _fold)
 
 
+@approximate
 def _fold(rewriter: Rewriter, layer: Layer) -> Replacement:
     affine = _as_affine(layer)
     source = rewriter.private_producer(affine and affine.x)

@@ -16,6 +16,7 @@ from manylane.optimizer.assignment import Fallback, assign
 from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
+from manylane.optimizer.jumps import mark_exact
 from manylane.optimizer.layout import move_channels_last
 from manylane.optimizer.lowering import lower
 from manylane.optimizer.normalizations import recognise_normalizations
@@ -38,6 +39,14 @@ _PASSES: tuple[Callable[[Graph], None], ...] = (
     fold_scales_and_shifts,
     clean_up,
 )
+_APPROXIMATE = (
+    widen_half_precision,
+    lower,
+    recognise_normalizations,
+    recognise_activations,
+    fold_scales_and_shifts,
+)
+"""These change how results are rounded, and must know where they may not."""
 
 
 @locating("optimizing the model")
@@ -66,8 +75,11 @@ def run_passes(graph: Graph, input_shapes: InputShapes | None = None) -> None:
         _fold_for(graph, input_shapes)
     for each_pass in _PASSES:
         with graph.profiler.phase(each_pass.__name__), np.errstate(all="ignore"):
+            if each_pass in _APPROXIMATE:
+                mark_exact(graph)
             for each in graph.walk():
                 each_pass(each)
+    mark_exact(graph)
 
 
 def _fold_for(graph: Graph, input_shapes: InputShapes | None) -> None:

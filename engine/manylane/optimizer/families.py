@@ -21,6 +21,12 @@ ELEMENTWISE = _names(
 )
 """Each element of the output comes from the same element of the broadcast inputs."""
 
+JUMPS = _names(
+    """Acos Acosh Asin Atanh BitCast Ceil Floor Forest Hardmax Lookup MaxRoiPool Mod OneHot Range
+    Round Shrink Sign ThresholdedRelu"""
+)
+"""From floats to floats, these can turn the last bit of an input into a step, or into NaN."""
+
 SPATIAL = _names(
     """AveragePool Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool
     GroupNormalization InstanceNormalization LpPool MaxPool SpaceToDepth"""

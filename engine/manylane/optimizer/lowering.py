@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.operators.arguments import widen
 from manylane.optimizer.families import RESHAPES
 from manylane.optimizer.quantized import quantized_constant, transposed_constant
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
@@ -46,13 +47,20 @@ def _batch_normalization(rewriter: Rewriter, layer: Layer) -> Replacement:
     if any(map(rewriter.is_read, layer.outputs[1:])):
         return None
     x, *parameters = layer.operands
+    if len({each.array.shape for each in parameters}) > 1:
+        return None
     scale, bias, mean, variance = (each.array.astype(np.float64) for each in parameters)
     factor = scale / np.sqrt(variance + layer.attributes["epsilon"])
     shape = (factor.size,) + (1,) * (x.rank - 2)
     if x.rank < 2 or not np.isfinite(factor).all():
         return None
-    scaled = rewriter.add("Mul", x, constant(factor.reshape(shape), x.dtype))
-    return rewriter.add("Add", scaled, constant((bias - mean * factor).reshape(shape), x.dtype))
+    steps = {"Mul": factor, "Add": bias - mean * factor}
+    if layer.output.exact:
+        deviation = np.sqrt(widen(parameters[3].array) + layer.attributes["epsilon"])
+        steps = {"Sub": mean, "Div": deviation, "Mul": scale, "Add": bias}
+    for op, amounts in steps.items():
+        x = rewriter.add(op, x, constant(amounts.reshape(shape), x.dtype))
+    return x
 
 
 def _gemm(rewriter: Rewriter, layer: Layer) -> Replacement:
@@ -65,7 +73,10 @@ def _gemm(rewriter: Rewriter, layer: Layer) -> Replacement:
         b = transposed_constant(rewriter, b, (1, 0))
     if layer.attributes["transA"]:
         a = rewriter.add("Transpose", a, perm=(1, 0))
-    product = rewriter.add("MatMul", a, _scaled(b, layer.attributes["alpha"]))
+    if (alpha := layer.attributes["alpha"]) != 1 and layer.output.exact:
+        product = rewriter.add("Mul", rewriter.add("MatMul", a, b), constant(alpha, a.dtype))
+    else:
+        product = rewriter.add("MatMul", a, _scaled(b, alpha))
     if c is None or layer.attributes["beta"] == 0:
         return product
     result = rewriter.add("Add", product, _scaled(c, layer.attributes["beta"]))

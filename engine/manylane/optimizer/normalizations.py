@@ -11,6 +11,7 @@ import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor
 from manylane.optimizer.axes import reduced_axes
+from manylane.optimizer.jumps import approximate
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
 
 
@@ -31,6 +32,7 @@ def recognise_normalizations(graph: Graph) -> None:
         rewrite(graph, _quotient, _distributed)
 
 
+@approximate
 def _quotient(rewriter: Rewriter, layer: Layer) -> Replacement:
     """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)` or `x` itself."""
     if layer.op not in ("Div", "Mul") or layer.output.dtype != np.float32:
@@ -49,6 +51,7 @@ def _quotient(rewriter: Rewriter, layer: Layer) -> Replacement:
     return None
 
 
+@approximate
 def _distributed(rewriter: Rewriter, layer: Layer) -> Replacement:
     """TensorFlow's `x * f + (bias - mean(x) * f)`, where `f` is `scale / sqrt(variance)`."""
     if layer.op != "Add" or layer.output.dtype != np.float32:

@@ -16,7 +16,8 @@ _EXACT = ("BitCast", "Dimensions", "Identity", "QuantizeLinear", "Shape", "Size"
 def widen_half_precision(graph: Graph) -> None:
     """Every layer is put between Casts, and those that the pass itself made cancel each other.
 
-    The model's own narrowing Casts stay, and with them their rounding.
+    The model's own narrowing Casts stay, and with them their rounding, as do those of `exact`
+    tensors.
     """
     if any(_is_half(tensor) for layer in graph.layers for tensor in layer.operands):
         rewrite(graph, _Widening())
@@ -51,7 +52,8 @@ class _Widening:
             return result
         result.name, result.shape = like.name, like.shape
         narrow = rewriter.add("Cast", result, to=like.dtype)
-        self._wide[narrow] = result
+        if not like.exact:
+            self._wide[narrow] = result
         return narrow
 
 

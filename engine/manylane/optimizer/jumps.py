@@ -1,0 +1,122 @@
+"""Finds the floats whose last bit matters, since an operator that jumps comes after them.
+
+49 / 49 is 1, whereas 49 * (1 / 49) is just below it, and Floor makes that a whole unit. A model can
+count on such a result only if it is free of noise. A sum over trained weights is not: it depends on
+the order of its terms, which every engine chooses differently. So whatever comes from one is
+*noisy*, may be rewritten freely, and shields all that is before it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from manylane.graph import Array, Graph, Layer, Tensor, subgraphs
+from manylane.operators.custom import is_custom
+from manylane.operators.elements import FLOATS, family
+from manylane.optimizer.families import JUMPS, QUANTIZERS, WEIGHTED
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule
+
+_PRODUCTS = (*WEIGHTED, "ConvInteger", "Einsum", "GRU", "LSTM", "MatMulInteger", "RNN")
+_MIXING = (*_PRODUCTS, "Add", "Div", "Mean", "Mul", "Sub", "Sum")
+"""One noisy input is enough to make the outputs noisy."""
+_SHAPE_READERS = ("Dimensions", "Shape", "Size")
+_TRAINED_VALUES = 16
+_SAMPLE = 4096
+
+
+def mark_exact(graph: Graph) -> None:
+    """Sets `exact` on the outputs of all layers, those in subgraphs too."""
+    exact: set[Tensor] = set()
+    _trace(graph, exact, _noisy(graph, set()))
+    for each in graph.walk():
+        for layer in each.layers:
+            for tensor in layer.outputs:
+                tensor.exact = tensor in exact
+
+
+def approximate(rule: Rule) -> Rule:
+    """Declares a rule that rounds differently than the layers it replaces."""
+
+    def unless_exact(rewriter: Rewriter, layer: Layer) -> Replacement:
+        return None if layer.output.exact else rule(rewriter, layer)
+
+    return unless_exact
+
+
+def _trace(graph: Graph, exact: set[Tensor], noisy: set[Tensor]) -> None:
+    """Adds to `exact` what the graph's jumps depend on, and what its members already there do."""
+    for layer in reversed(graph.layers):
+        if layer.op not in _SHAPE_READERS:
+            needed = _trace_into(layer, exact, noisy) if subgraphs(layer) else _needs(layer, exact)
+            exact.update(x for x in needed if _holds_floats(x) and x not in noisy)
+
+
+def _needs(layer: Layer, exact: set[Tensor]) -> list[Tensor]:
+    if _jumps(layer) or not exact.isdisjoint(layer.outputs):
+        return layer.operands
+    # These turn their further inputs into positions.
+    return layer.operands[1:] if layer.op in ("GridSample", "Resize", "RoiAlign") else []
+
+
+def _trace_into(layer: Layer, exact: set[Tensor], noisy: set[Tensor]) -> list[Tensor]:
+    """Which value goes where is not followed: if one of them matters, all do."""
+    matters = False
+    for body in subgraphs(layer).values():
+        results = [y for y in body.outputs if _holds_floats(y) and y not in noisy]
+        if not exact.isdisjoint(layer.outputs):
+            exact.update(results)
+        _trace(body, exact, noisy)
+        matters |= not exact.isdisjoint(body.inputs)
+        if matters and layer.op != "If" and not exact.issuperset(results):
+            exact.update(results)  # They are the next round's inputs.
+            _trace(body, exact, noisy)
+    # A loop that makes no round hands its inputs on.
+    return layer.operands if matters or not exact.isdisjoint(layer.outputs) else []
+
+
+def _jumps(layer: Layer) -> bool:
+    """Any way from floats to integers, booleans or the coarsest floats is a jump."""
+    coarse = any(not _holds_floats(y) or y.dtype.itemsize == 1 for y in layer.outputs)
+    discretizes = coarse and any(map(_holds_floats, layer.operands))
+    return discretizes or layer.op in JUMPS or is_custom(layer.op)
+
+
+def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
+    for layer in graph.layers:
+        count = layer.attributes.get("captures", 0) if subgraphs(layer) else 0
+        for body in subgraphs(layer).values():
+            captured = zip(body.inputs[::-1], layer.operands[::-1][:count], strict=False)
+            noisy.update(inner for inner, outer in captured if outer in noisy)
+            _noisy(body, noisy)
+        if not subgraphs(layer) and _gives_noise(layer, noisy):
+            noisy.update(layer.outputs)
+    return noisy
+
+
+def _gives_noise(layer: Layer, noisy: set[Tensor]) -> bool:
+    if layer.op in (*QUANTIZERS, "DynamicQuantizeLinear"):
+        return (x := layer.operand(0)) in noisy or (x.value is not None and _is_trained(x.value))
+    if layer.op in _SHAPE_READERS or _jumps(layer):
+        return False
+    weights = [x.value for x in layer.operands[:2] if x.value is not None]
+    if weights and layer.op in _PRODUCTS:
+        return any(map(_is_trained, weights))
+    if layer.op == "Gather" and (table := layer.operand(0).value) is not None:
+        return table.ndim > 1 and _is_trained(table)
+    data = [x for x in layer.operands if x in noisy or (x.value is None and _holds_floats(x))]
+    return bool(data) and (any if layer.op in _MIXING else all)(x in noisy for x in data)
+
+
+def _is_trained(weights: Array) -> bool:
+    """Filters that people write have few different values, or only round ones."""
+    sample = weights.flat[:: weights.size // _SAMPLE | 1]
+    if weights.itemsize == 1:  # Quantized. Four bits have only 16 values to choose from.
+        return len(np.unique(sample.view(np.uint8))) >= _TRAINED_VALUES // 2
+    if family(weights.dtype) is not FLOATS:
+        return False
+    scaled = sample.astype(np.float64) * 256
+    return len(np.unique(scaled[scaled != np.rint(scaled)])) >= _TRAINED_VALUES
+
+
+def _holds_floats(tensor: Tensor) -> bool:
+    return family(tensor.dtype) is FLOATS
