@@ -180,12 +180,19 @@ def broadcast(*shapes: Shape) -> Shape:
 def nonnegative(dim: Dim) -> bool:
     """Whether `dim` is provably zero or more."""
     return all(
-        factor >= 0
-        and all(
-            isinstance(atom, Symbol) or all(map(nonnegative, atom.arguments)) for atom, _ in term
-        )
+        factor >= 0 and all(_nonnegative_atom(atom) for atom, _ in term)
         for term, factor in _terms(dim).items()
     )
+
+
+def vanishes_with(dim: Dim, other: Dim) -> bool:
+    """Whether `dim` is provably 0 whenever `other` is."""
+    if dim in (0, other) or nonnegative(other - 1):
+        return True
+    if other == 0 or (len(_terms(other)) > 1 and not nonnegative(other)):
+        return False
+    # Now `other` is 0 only if each of its terms has a factor that is.
+    return any(all(_vanishes(dim, atom) for atom, _ in term) for term in _terms(other))
 
 
 def symbols(dim: Dim) -> Iterator[Symbol]:
@@ -233,6 +240,26 @@ def as_symbol(dim: Dim) -> Symbol | None:
     """The symbol that `dim` is, if it is nothing more than one."""
     atom = _as_atom(dim)
     return atom if isinstance(atom, Symbol) else None
+
+
+def _vanishes(dim: Dim, zero: _Atom) -> bool:
+    def follows(atom: _Atom) -> bool:
+        if atom == zero or isinstance(atom, Symbol) or atom.function in ("max", "min"):
+            return atom == zero
+        causes = atom.arguments if atom.function == "broadcast" else [next(iter(atom.arguments))]
+        return any(_vanishes(each, zero) for each in causes)
+
+    if all(any(follows(atom) for atom, _ in term) for term in _terms(dim)):
+        return True
+    if isinstance(zero, Symbol) or zero.function != "broadcast":
+        return False
+    return all(vanishes_with(dim, each) for each in zero.arguments)
+
+
+def _nonnegative_atom(atom: _Atom) -> bool:
+    if isinstance(atom, Symbol):
+        return True
+    return (any if atom.function == "max" else all)(map(nonnegative, atom.arguments))
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:

@@ -44,6 +44,8 @@ class Allowance:
         values = [None if tensor is None else tensor.value for tensor in layer.inputs]
         with blame(layer, ModelError):
             results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
+            if len(results) < len(layer.outputs):
+                raise ModelError(f"it has {len(layer.outputs)} outputs, and gives {len(results)}")
         size = sum(result.nbytes for result in results)
         self._bytes -= size
         if size > room:

@@ -133,7 +133,8 @@ def check_size(shape: Shape, itemsize: int) -> None:
 
 def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
     """The outputs of an operator without subgraphs, as a list. Sizes are checked first."""
-    if all(value is None or isinstance(value, np.ndarray) for value in values):
+    least = definition.arity[0]  # None in a required slot is an empty optional.
+    if all(isinstance(v, np.ndarray) or (v is None and at >= least) for at, v in enumerate(values)):
         tensors = [None if value is None else Tensor.constant(value) for value in values]
         with suppress(Unknown):
             _check_outputs(definition, tensors, attributes)

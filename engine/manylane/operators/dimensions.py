@@ -33,4 +33,6 @@ def dimensions(
         assert symbol.tensor is not None
         return shapes[symbol.tensor][symbol.axis]
 
-    return np.array([substitute(each, lookup) for each in expressions], dtype).reshape(shape)
+    # Integers wrap around, as in the layers that this one stands for.
+    values = [substitute(each, lookup) % 2**64 for each in expressions]
+    return np.array(values, np.uint64).astype(dtype).reshape(shape)

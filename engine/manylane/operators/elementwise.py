@@ -99,6 +99,7 @@ VARIADIC: dict[str, Callable[[Array, Array], Array]] = {
     "Sum": np.add,
 }
 _TAKES = {
+    "Equal": ANYTHING,
     **dict.fromkeys(("Abs", "Add", "Max", "Min", "Mul"), NUMBERS | BOOLEANS),
     **dict.fromkeys(("And", "Not", "Or", "Xor"), ORDERED),
     **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), BITS),
@@ -136,7 +137,7 @@ for _name, _of_one in UNARY.items():
 for _name, _of_two in BINARY.items():
     _define(_name, widened(_binary(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
 for _name, _of_two in COMPARISONS.items():
-    _define(_name, _binary(_of_two), ANYTHING, shape=broadcast_shape, dtype=comparison_type)
+    _define(_name, _binary(_of_two), ORDERED, shape=broadcast_shape, dtype=comparison_type)
 for _name, _of_two in VARIADIC.items():
     _define(_name, widened(_variadic(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor, Value
-from manylane.graph.dims import differ, unknown
+from manylane.graph.dims import differ, maximum, nonnegative, unknown, vanishes_with
 from manylane.operators.arguments import (
     constants,
     data_then_integers,
     normalize_axes,
     normalize_axis,
+    with_dim,
 )
 from manylane.operators.definition import always, operator, same_shape
 
@@ -41,12 +42,15 @@ def size(x: Array) -> Array:
 def reshape_shape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Shape:
     wanted = target.ints()
     if x.shape is None:
-        return tuple(unknown() if dim in (0, -1) else dim for dim in wanted)
+        least = 0 if allowzero else 1
+        return tuple(dim if nonnegative(dim - least) else unknown() for dim in wanted)
     dims = wanted
     if not allowzero and 0 in wanted:
         if 0 in wanted[x.rank :]:
             raise _cannot_reshape(x, wanted)
         dims = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(wanted)]
+    if not all(isinstance(dim, int) for dim in wanted):
+        dims = [_computed(x, dims, axis, allowzero) for axis in range(len(dims))]
     if -1 in dims:
         open_axis = dims.index(-1)
         before, after = dims[:open_axis], dims[open_axis + 1 :]
@@ -59,6 +63,20 @@ def reshape_shape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Shape:
     if any(isinstance(dim, int) and dim < 0 for dim in dims) or differ(_product(dims), x.size):
         raise _cannot_reshape(x, wanted)
     return tuple(dims)
+
+
+def _computed(x: Tensor, wanted: list[Dim], axis: int, allowzero: int) -> Dim:
+    """What an element of the target stands for, given that it may turn out to be 0 or -1."""
+    dim, rest = wanted[axis], _product(with_dim(tuple(wanted), axis))
+    own = x.dims[axis] if axis < x.rank and not allowzero else 0
+    if isinstance(dim, int) or dim == own:
+        return dim
+    if dim * rest == x.size and not vanishes_with(rest, dim):
+        # Read as anything else it would not fit, unless another open dimension were 0 as well.
+        return dim
+    if not (nonnegative(dim) or dim in x.dims or -1 in wanted):
+        return unknown()
+    return dim if vanishes_with(own, dim) else dim + own * maximum(1 - dim, 0)
 
 
 @operator("Reshape", shape=reshape_shape, dtype=data_then_integers, shaped_by=(1,))

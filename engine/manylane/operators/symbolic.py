@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.graph import Array, Dim, Layer, Tensor, Unknown, dims
+from manylane.graph import Array, Dim, DType, Layer, Tensor, Unknown, dims
 from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
 
@@ -28,6 +28,8 @@ def evaluate_symbolically(layer: Layer) -> list[Tensor] | None:
         if any(tensor.size > _MAX_ELEMENTS for tensor in layer.outputs):
             return None
         results = _evaluate(layer)
+        if not all(_fits(each, layer.output.dtype) for each in results[0].flat):
+            return None
     else:
         return None
     if not any(isinstance(each, dims.Expr) for result in results for each in result.flat):
@@ -54,21 +56,21 @@ def _evaluate(layer: Layer) -> list[Array]:
     operands = [_elements(tensor) for tensor in layer.operands]
     if layer.op == "ReduceProd" and layer.output.size == 1:
         product = math.prod(operands[0].flat)
-        return [objects([_bounded(product)]).reshape(layer.output.dims)]
+        return [objects([product]).reshape(layer.output.dims)]
     if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
         return operands
     if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
         function = np.frompyfunc(_ARITHMETIC[layer.op], len(operands), 1)
-        return [np.asarray(np.frompyfunc(_bounded, 1, 1)(function(*operands)), object)]
+        return [np.asarray(function(*operands), object)]
     raise Unknown
 
 
-def _bounded(value: Dim) -> Dim:
-    """A run's integers wrap around, where Python's would grow with each squaring."""
-    factors = value.terms.values() if isinstance(value, dims.Expr) else [value]
-    if any(not -(1 << 63) <= factor < 1 << 63 for factor in factors):
-        raise Unknown
-    return value
+def _fits(value: Dim, dtype: DType) -> bool:
+    """A run's integers wrap around, so open dimensions need half of the bits to themselves."""
+    bits = 8 * dtype.itemsize - 1
+    if isinstance(value, dims.Expr):
+        return all(abs(factor) < 1 << bits // 2 for factor in value.terms.values())
+    return -(1 << bits) <= value < 1 << bits
 
 
 def _move(layer: Layer) -> list[Array]:
@@ -92,19 +94,23 @@ def _elements(tensor: Tensor) -> Array:
 
 
 def _numbers(values: Array, like: Tensor) -> Tensor:
-    try:
-        return Tensor.constant(values.astype(like.dtype), like.name)
-    except OverflowError:
-        raise Unknown from None
+    return Tensor.constant(values.astype(like.dtype), like.name)
 
 
 def _of_nonnegative(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
-    """Python and ONNX round a quotient the same way only if no sign is involved."""
+    """Python and ONNX round a quotient the same way only if no sign is involved.
+
+    Dividing by zero gives zero, as it does in a run.
+    """
 
     def checked(a: Dim, b: Dim) -> Dim:
         if not (dims.nonnegative(a) and dims.nonnegative(b)):
             raise Unknown
-        return function(a, b)
+        return (
+            function(a, b)
+            if dims.nonnegative(b - 1)
+            else function(a, dims.maximum(b, 1)) * dims.minimum(b, 1)
+        )
 
     return checked
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor
+from manylane.graph import Dim, Graph, Layer, Tensor, dims
 from manylane.operators import OPERATORS
 from manylane.optimizer.axes import axis_of, padding, permutation
 from manylane.optimizer.families import RESHAPES
@@ -127,12 +127,19 @@ def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement
         return None
     x, order = earlier.operand(0), permutation(transpose)
     moved = len(order) - next((axis for axis, old in enumerate(order) if axis != old), 0)
-    if x.dims[-moved:] != earlier.output.dims[-moved:]:
+    if x.rank < moved or not all(
+        map(_same_unless_empty, x.dims[-moved:], earlier.output.dims[-moved:])
+    ):
         return None
-    if layer.output.dims != x.dims[:-moved] + transpose.output.dims[-moved:]:
+    order = (*range(x.rank - moved), *(axis + x.rank - len(order) for axis in order[-moved:]))
+    if layer.output.dims != tuple(x.dims[axis] for axis in order):
         return None
-    tail = (axis + x.rank - len(order) for axis in order[-moved:])
-    return transposed(rewriter, x, (*range(x.rank - moved), *tail))
+    return transposed(rewriter, x, order)
+
+
+def _same_unless_empty(dim: Dim, other: Dim) -> bool:
+    """Whether they are equal if `dim` is not 0. If it is, there are no elements to misplace."""
+    return dims.vanishes_with(other - dim, dims.maximum(1 - dim, 0))
 
 
 def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
@@ -169,8 +176,8 @@ def _drop_unread_outputs(rewriter: Rewriter, layer: Layer) -> Replacement:
 SIMPLIFICATIONS: tuple[Rule, ...] = (
     _remove_no_op,
     _merge_transposes,
-    _merge_reshapes,
     _transpose_between_reshapes,
+    _merge_reshapes,
     _softmax_between_transposes,
     _cast_to_known_type,
     _drop_unread_outputs,
