@@ -66,10 +66,7 @@ def tflite_model():
     return write(Net(ops))
 
 
-UNCHECKED = pytest.mark.xfail(reason="the TFLite importer lacks checks of its own", strict=True)
-
-
-@pytest.mark.parametrize("make", [onnx_model, pytest.param(tflite_model, marks=UNCHECKED)])
+@pytest.mark.parametrize("make", [onnx_model, tflite_model])
 def test_damaged_models_load_and_run_or_are_refused(make, tmp_path):
     (file := tmp_path / "model").write_bytes(make())
     result = fuzz("--count=300", file)

@@ -157,7 +157,6 @@ def test_a_subgraph_that_calls_itself_is_refused():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.xfail(reason="the TFLite importer lacks checks of its own", strict=True)
 def test_a_damaged_file_gives_a_graph_or_an_error_of_ours():
     rng = np.random.default_rng(0)
     files = [write(*nets) for nets in CASES.values()] + [with_zip(write(addition()), labels=b"cat")]

@@ -71,8 +71,8 @@ def detection_postprocess(
     Regular suppression is class by class. Otherwise a box competes with its best class's score,
     and has a row for each of its best `max_classes_per_detection` classes.
     """
-    scales = np.array([y_scale, x_scale, h_scale, w_scale], encodings.dtype)
-    corners = _decode(encodings[0, :, :4] / scales, anchors)
+    scales = np.array([y_scale, x_scale, h_scale, w_scale], np.float32)
+    corners = _decode(encodings[0, :, :4] / scales.astype(np.float64), anchors)
     table = scores[0, :, -num_classes:]  # without the background's column
 
     def survivors(column: Array, limit: int) -> Array:
@@ -100,8 +100,8 @@ def detection_postprocess(
 
 def _decode(offsets: Array, anchors: Array) -> Array:
     """From centres and sizes, relative to the anchors', to (top, left, bottom, right)."""
-    centres = offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]
-    halves = np.exp(offsets[:, 2:]) * anchors[:, 2:] / 2
+    centres = (offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(anchors.dtype)
+    halves = (np.exp(offsets[:, 2:]) * anchors[:, 2:] / 2).astype(anchors.dtype)
     return np.hstack([centres - halves, centres + halves])
 
 

@@ -45,6 +45,8 @@ def max_pool_with_argmax(
 def unpool_shape(x: Tensor, places: Tensor, *, kernel_shape: Sequence[int]) -> Shape:
     batch, height, width, channels = expect_rank(x, "the input", 4)
     expect_shape(places, "the indices", *x.dims)
+    if len(kernel_shape) != 2:
+        raise ModelError(f"its window is {list(kernel_shape)}, and must have two dimensions")
     rows, columns = kernel_shape
     expect_positive(rows=rows, columns=columns)
     return (batch, height * rows, width * columns, channels)

@@ -8,7 +8,7 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import normalize_axis
+from manylane.operators.arguments import normalize_axis, require_integers, scalar
 from manylane.operators.definition import always, operator
 from manylane.operators.operands import expect_positive, expect_shape, float_type
 
@@ -51,6 +51,7 @@ def _round_away(x: Array) -> Array:
 
 def rfft2d_shape(x: Tensor, lengths: Tensor) -> Shape:
     float_type(x)
+    require_integers(lengths)
     expect_shape(lengths, "the lengths", 2)
     normalize_axis(-2, x.rank)
     height, width = lengths.ints()
@@ -70,6 +71,25 @@ def part_type(x: Tensor) -> DType:
     return np.finfo(x.dtype).dtype
 
 
-@operator("tflite.ComplexParts", shape=lambda x: [x.dims, x.dims], dtype=part_type)
-def complex_parts(x: Array) -> tuple[Array, Array]:
-    return x.real, x.imag
+@operator("tflite.ComplexParts", shape=lambda x: [x.dims] * 3, dtype=part_type)
+def complex_parts(x: Array) -> tuple[Array, Array, Array]:
+    """The real part, the imaginary part and the magnitude."""
+    return x.real, x.imag, np.abs(x)
+
+
+def nearest_shape(length: Tensor, count: Tensor, **_: Any) -> Shape:
+    require_integers(length, count)
+    expect_positive(length=scalar(length), size=scalar(count))
+    return (scalar(count),)
+
+
+@operator("tflite.NearestPixels", shape=nearest_shape, dtype=always(np.int64), shaped_by=(0, 1))
+def nearest_pixels(
+    length: Array, count: Array, *, align_corners: bool = False, half_pixel: bool = False
+) -> Array:
+    """Which of `length` pixels each of `count` samples takes, in float32 arithmetic."""
+    pixels, samples = length.item(), count.item()
+    ends = int(align_corners and samples > 1)
+    scale = np.float32(pixels - ends) / np.float32(samples - ends)
+    at = (np.arange(samples, dtype=np.float32) + np.float32(half_pixel / 2)) * scale
+    return np.minimum(_round_away(at) if align_corners else at, pixels - 1).astype(np.int64)

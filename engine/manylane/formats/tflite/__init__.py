@@ -3,12 +3,14 @@
 from manylane.formats.tflite import (  # noqa: F401
     arithmetic,
     control,
+    conversions,
     custom,
     indexing,
     movement,
     products,
     recurrent,
     reductions,
+    slices,
     spatial,
 )
 from manylane.formats.tflite.model import Model

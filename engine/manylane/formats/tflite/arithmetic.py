@@ -1,4 +1,4 @@
-"""Elementwise operators and conversions."""
+"""Elementwise operators."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import math
 
 import numpy as np
 
-from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, translates
-from manylane.graph import Array, Tensor
+from manylane.graph import Array, Quantization, Tensor
+from manylane.operators.arguments import require_integers, same_type
 
-_UNARY = {
-    "ABS": "Abs",
+_OF_FLOATS = {
     "CEIL": "Ceil",
     "COS": "Cos",
     "ELU": "Elu",
@@ -20,47 +19,49 @@ _UNARY = {
     "FLOOR": "Floor",
     "HARD_SWISH": "HardSwish",
     "LOG": "Log",
-    "LOGICAL_NOT": "Not",
     "LOGISTIC": "Sigmoid",
     "LOG_SOFTMAX": "LogSoftmax",
-    "NEG": "Neg",
-    "RELU": "Relu",
     "ROUND": "Round",
-    "SIGN": "Sign",
     "SIN": "Sin",
     "SQRT": "Sqrt",
     "TANH": "Tanh",
 }
+_UNARY = {"ABS": "Abs", "LOGICAL_NOT": "Not", "RELU": "Relu", "SIGN": "Sign"}
 _BINARY = {
     "ADD": "Add",
     "BITWISE_XOR": "BitwiseXor",
     "DIV": "Div",
-    "EQUAL": "Equal",
-    "FLOOR_MOD": "Mod",
-    "GREATER": "Greater",
-    "GREATER_EQUAL": "GreaterOrEqual",
-    "LESS": "Less",
-    "LESS_EQUAL": "LessOrEqual",
     "LOGICAL_AND": "And",
     "LOGICAL_OR": "Or",
-    "MAXIMUM": "Max",
-    "MINIMUM": "Min",
     "MUL": "Mul",
     "POW": "Pow",
     "PRELU": "PRelu",
     "SUB": "Sub",
 }
+_COMPARISONS = {
+    "EQUAL": "Equal",
+    "GREATER": "Greater",
+    "GREATER_EQUAL": "GreaterOrEqual",
+    "LESS": "Less",
+    "LESS_EQUAL": "LessOrEqual",
+    "NOT_EQUAL": "Equal",
+}
 _CLIPS = {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 
 TRANSLATIONS |= {
-    "NOT_EQUAL": lambda emit, a, b: emit("Not", emit("Equal", a, b)),
-    "RSQRT": lambda emit, x: emit("Reciprocal", emit("Sqrt", x)),
+    "NEG": lambda emit, x: emit.raw("Neg", x),  # these two kernels know nothing of scales
+    "FLOOR_MOD": lambda emit, a, b: emit.raw("Mod", a, b),
+    "RSQRT": lambda emit, x: emit("Reciprocal", emit("Sqrt", emit.floats(x))),
     "SQUARE": lambda emit, x: emit("Mul", x, x),
     "REAL": lambda emit, x: emit.several("tflite.ComplexParts", 2, x)[0],
     "IMAG": lambda emit, x: emit.several("tflite.ComplexParts", 2, x)[1],
-    "CAST": lambda emit, x: emit.cast(x, emit.outputs[0].dtype),
-    "DENSIFY": lambda emit, x: x,  # a sparse constant is made dense as it is read
+    "COMPLEX_ABS": lambda emit, x: emit.several("tflite.ComplexParts", 3, x)[2],
 }
+
+
+@translates(*_OF_FLOATS)
+def of_floats(emit: Emitter, x: Tensor) -> Tensor:
+    return emit(_OF_FLOATS[emit.operation.kind], emit.floats(x))
 
 
 @translates(*_UNARY)
@@ -70,9 +71,34 @@ def unary(emit: Emitter, x: Tensor) -> Tensor:
 
 @translates(*_BINARY)
 def binary(emit: Emitter, a: Tensor, b: Tensor, *, activation: int = 0) -> Tensor:
-    if a.dtype != b.dtype:
-        raise ModelError(f"its inputs are of types {a.dtype} and {b.dtype}")
+    same_type(a, b)
     return emit.activate(emit(_BINARY[emit.operation.kind], a, b), activation)
+
+
+@translates("MAXIMUM", "MINIMUM")
+def extreme(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
+    op = "Max" if emit.operation.kind == "MAXIMUM" else "Min"
+    return emit(op, emit.like_output(a), emit.like_output(b))
+
+
+@translates(*_COMPARISONS)
+def compare(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
+    scaled = [x.quantization for x in (a, b) if x.quantization and x.quantization.axis is None]
+    if same_type(a, b).itemsize == 1 and sum(np.max(each.scale) < 1 for each in scaled) == 2:
+        a, b = (
+            emit.raw("Gather", _fixed_point(x, quantization), emit.cast(x, np.int32))
+            for x, quantization in zip((a, b), scaled, strict=True)
+        )
+    result = emit(_COMPARISONS[emit.operation.kind], a, b)
+    return emit("Not", result) if emit.operation.kind == "NOT_EQUAL" else result
+
+
+def _fixed_point(x: Tensor, quantization: Quantization) -> Array:
+    """LiteRT compares bytes as whole 256ths, rounded twice. This is what each byte becomes."""
+    steps = np.arange(256).astype(x.dtype).astype(np.int64) - quantization.zero_point
+    fraction, exponent = np.frexp(quantization.scale)
+    product = np.ldexp(np.floor(256 * steps * fraction + 0.5), exponent)
+    return np.trunc(product + np.copysign(0.5, product)).astype(np.int32)
 
 
 @translates(*_CLIPS)
@@ -81,8 +107,8 @@ def clip(emit: Emitter, x: Tensor) -> Tensor:
 
 
 @translates("ADD_N")
-def add_n(emit: Emitter, *terms: Tensor) -> Tensor:
-    return functools.reduce(lambda total, term: emit("Add", total, term), terms)
+def add_n(emit: Emitter, first: Tensor, *terms: Tensor) -> Tensor:
+    return functools.reduce(lambda total, term: emit("Add", total, term), terms, first)
 
 
 @translates("SQUARED_DIFFERENCE")
@@ -93,13 +119,18 @@ def squared_difference(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("FLOOR_DIV")
 def floor_div(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype.kind == "f":
-        return emit("Floor", emit("Div", a, b))
-    return emit.raw("Div", emit.raw("Sub", a, emit.raw("Mod", a, b)), b)
+    """Floats are divided in float64, so that 1 // 0.1 is 9."""
+    if same_type(a, b).kind not in "iu":
+        wide = [emit.cast(emit.floats(x), np.float64) for x in (a, b)]
+        return emit.cast(emit("Floor", emit("Div", *wide)), a.dtype)
+    quotient = emit.raw("Div", a, b)  # towards 0, which is down if both remainders agree
+    is_down = emit("Equal", emit.raw("Mod", a, b), emit.raw("Mod", a, b, fmod=1))
+    return emit("Where", is_down, quotient, emit("Sub", quotient, 1))
 
 
 @translates("RIGHT_SHIFT")
 def right_shift(emit: Emitter, x: Tensor, amount: Tensor) -> Tensor:
+    require_integers(x, amount)
     amount = emit.raw("Clip", amount, 0, 8 * x.dtype.itemsize - 1)
     return emit.raw("BitShift", x, amount, direction="RIGHT")
 
@@ -109,23 +140,28 @@ def atan2(emit: Emitter, y: Tensor, x: Tensor) -> Tensor:
     def negative(value: Tensor) -> Tensor:  # true of -0 too
         return emit("Less", emit("Min", value, emit("Reciprocal", value)), 0)
 
-    angle = emit("Atan", emit("Where", emit("Equal", y, 0), y, emit("Div", y, x)))
+    diagonal = emit("Equal", emit("Abs", y), emit("Abs", x))  # where both may be infinite
+    slope = emit(
+        "Where", diagonal, emit("Mul", emit("Sign", y), emit("Sign", x)), emit("Div", y, x)
+    )
+    angle = emit("Atan", emit("Where", emit("Equal", y, 0), y, slope))
     turned = emit("Where", negative(y), emit("Sub", angle, math.pi), emit("Add", angle, math.pi))
     return emit("Where", negative(x), turned, angle)
 
 
 @translates("LEAKY_RELU")
 def leaky_relu(emit: Emitter, x: Tensor, *, alpha: float = 0.0) -> Tensor:
-    return emit("LeakyRelu", x, alpha=alpha)
+    return emit("LeakyRelu", emit.floats(x), alpha=alpha)
 
 
 @translates("GELU")
 def gelu(emit: Emitter, x: Tensor, *, approximate: bool = False) -> Tensor:
-    return emit("Gelu", x, approximate="tanh" if approximate else "none")
+    return emit("Gelu", emit.floats(x), approximate="tanh" if approximate else "none")
 
 
 @translates("SOFTMAX")
 def softmax(emit: Emitter, x: Tensor, *, beta: float = 0.0) -> Tensor:
+    x = emit.floats(x)
     return emit("Softmax", x if beta == 1 else emit("Mul", x, beta), axis=-1)
 
 
@@ -136,7 +172,10 @@ def select_v2(emit: Emitter, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("SELECT")
 def select(emit: Emitter, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A vector of conditions picks whole rows."""
+    """A vector of conditions picks whole rows. Single elements may differ in rank."""
+    declared = emit.outputs[0].shape
+    if all(x.shape is not None and x.size == 1 for x in (condition, a, b)) and {*declared} <= {1}:
+        return emit.reshape(select_v2(emit, condition, a, b), *[1] * len(declared))
     if emit.rank(condition) == 1 < emit.rank(a):
         condition = emit("Unsqueeze", condition, range(1, emit.rank(a)))
     return select_v2(emit, condition, a, b)
@@ -144,70 +183,12 @@ def select(emit: Emitter, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("BUCKETIZE")
 def bucketize(emit: Emitter, x: Tensor, *, boundaries: Array | tuple[()] = ()) -> Tensor:
-    column = emit("Unsqueeze", emit.cast(x, np.float64), [-1])
-    passed = emit("GreaterOrEqual", column, np.array(boundaries, np.float64))
+    """Even integers are compared as float32, and NaN is past every boundary."""
+    column = emit("Unsqueeze", x if x.dtype == np.float64 else emit.cast(x, np.float32), [-1])
+    passed = emit("Not", emit("Less", column, np.array(boundaries, column.dtype)))
     return emit("ReduceSum", emit.cast(passed, np.int32), [-1], keepdims=0)
-
-
-@translates("COMPLEX_ABS")
-def complex_abs(emit: Emitter, x: Tensor) -> Tensor:
-    squares = [emit("Mul", part, part) for part in emit.several("tflite.ComplexParts", 2, x)]
-    return emit("Sqrt", emit("Add", *squares))
 
 
 @translates("RFFT2D")
 def rfft2d(emit: Emitter, x: Tensor, lengths: Tensor) -> Tensor:
     return emit("tflite.Rfft2d", x, lengths)
-
-
-@translates("BITCAST")
-def bitcast(emit: Emitter, x: Tensor) -> Tensor:
-    if emit.outputs[0].dtype.itemsize != x.dtype.itemsize:
-        raise UnsupportedError("between types of different widths")
-    return emit.raw("BitCast", x, to=emit.outputs[0].dtype)
-
-
-@translates("QUANTIZE")
-def quantize(emit: Emitter, x: Tensor) -> Tensor:
-    if emit.outputs[0].quantization is None or (x.dtype.kind != "f" and not x.quantization):
-        raise UnsupportedError(f"from {x.dtype} to {emit.outputs[0].dtype}")
-    return emit.real(x)
-
-
-@translates("DEQUANTIZE")
-def dequantize(emit: Emitter, x: Tensor) -> Tensor:
-    """Weights that are only stored narrow feed float operators, so they are widened at once."""
-    if x.dtype.kind in "iu" and not x.quantization:
-        raise ModelError("its input has no scale")
-    if x.value is None:
-        return emit.cast(emit.real(x), np.float32)
-    return Tensor.constant(real_values(x), x.name)
-
-
-def real_values(constant: Tensor) -> Array:
-    values = constant.array.astype(np.float32)
-    if quantization := constant.quantization:
-        shape = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
-        values -= np.array(quantization.zero_point, np.float32).reshape(shape)
-        values *= np.array(quantization.scale, np.float32).reshape(shape)
-    return values
-
-
-@translates("FAKE_QUANT")
-def fake_quant(
-    emit: Emitter,
-    x: Tensor,
-    *,
-    low: float = 0.0,
-    high: float = 0.0,
-    bits: int = 0,
-    narrow_range: bool = False,
-) -> Tensor:
-    """Rounds to a grid that is shifted until 0 lies on it."""
-    if not (2 <= bits <= 16 and low < high):
-        raise ModelError(f"it cannot fit [{low}, {high}] into {bits} bits")
-    steps = 2**bits - 1 - narrow_range
-    step = (high - low) / steps
-    start = -step * min(max(math.floor(0.5 - low / step), 0), steps)
-    position = emit("Clip", emit("Div", emit("Sub", x, start), step), 0, steps)
-    return emit("Add", emit("Mul", emit("Floor", emit("Add", position, 0.5)), step), start)

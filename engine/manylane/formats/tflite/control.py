@@ -8,6 +8,7 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import Emitter, translates
+from manylane.formats.tflite.model import pick
 from manylane.graph import Graph, Tensor
 from manylane.graph.dims import unknown
 
@@ -25,6 +26,8 @@ def if_(
     def branch(index: int) -> Graph:
         inner = emit.nested()
         parameters = [parameter(tensor) for tensor in inputs]
+        for inside, outside in zip(parameters, inputs, strict=True):
+            emit.scope.foresight.note_same(inside, outside)
         return inner.finish(parameters, inner.inline(index, parameters))
 
     branches = {"then_branch": branch(then_index), "else_branch": branch(else_index)}
@@ -39,13 +42,20 @@ def while_(
     """ONNX's loop takes its first condition as an input, and each later one from the body."""
 
     def holds(within: Emitter, values: Sequence[Tensor]) -> Tensor:
-        (condition,) = within.inline(condition_index, values)
-        return within.reshape(condition)
+        if len(results := within.inline(condition_index, values)) != 1:
+            raise ModelError(f"its condition has {len(results)} outputs")
+        return within.reshape(results[0])
 
     inner = emit.nested()
     carried = [parameter(tensor) for tensor in initial]
-    for tensor in carried:  # its size may change from one iteration to the next
-        tensor.shape = tensor.shape and tuple(unknown() for _ in tensor.shape)
+    step = pick(emit.scope.model.subgraphs, body_index, "subgraph")
+    if not len(step.inputs) == len(step.outputs) == len(initial):
+        raise ModelError(f"its body must take and give {len(initial)} tensors")
+    for slot, tensor in enumerate(carried):
+        if step.inputs[slot] == step.outputs[slot]:  # as converters pass weights into a loop
+            emit.scope.foresight.note_same(tensor, initial[slot])
+        else:  # its size may change from one iteration to the next
+            tensor.shape = tensor.shape and tuple(unknown() for _ in tensor.shape)
     updated = inner.inline(body_index, carried)
     counters = [
         Tensor("iteration", np.dtype(np.int64), ()),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any
 
+import numpy as np
+
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import Emitter, translates
 from manylane.formats.tflite.spatial import SAME, auto_pad, transpose_conv
@@ -16,8 +18,10 @@ _MAX_OPTIONS = 64
 
 
 @translates("CUSTOM:TFLite_Detection_PostProcess")
-def detection_postprocess(emit: Emitter, *inputs: Tensor) -> list[Tensor]:
-    op = "tflite.DetectionPostProcess"
+def detection_postprocess(
+    emit: Emitter, boxes: Tensor, scores: Tensor, anchors: Tensor
+) -> list[Tensor]:
+    op, inputs = "tflite.DetectionPostProcess", (boxes, scores, anchors)
     return emit.several(op, 4, *map(emit.real, inputs), **_attributes(emit, op))
 
 
@@ -101,8 +105,8 @@ def _attributes(emit: Emitter, op: str) -> dict[str, Any]:
     def read(name: str, value: Any) -> Any:
         if name not in OPERATORS[op].defaults:
             raise UnsupportedError(f"option {name}")
-        if not (value.IsVector or value.IsTypedVector):
-            return value.AsFloat if value.IsFloat else value.AsInt
+        if (kind := OPERATORS[op].compute.__annotations__[name]) in ("int", "float"):
+            return float(np.float32(value.AsFloat)) if kind == "float" else int(value.AsInt)
         vector = value.AsTypedVector if value.IsTypedVector else value.AsVector
         return tuple(vector[i].AsInt for i in range(min(len(vector), len(data))))
 
@@ -111,5 +115,12 @@ def _attributes(emit: Emitter, op: str) -> dict[str, Any]:
         options = flexbuffers.GetRoot(data).AsMap
         names = [options.Keys[i].AsKey for i in range(min(len(options), _MAX_OPTIONS))]
         return {name: read(name, options[name]) for name in names if not name.startswith("_")}
-    except (struct.error, AssertionError, LookupError, TypeError, ValueError) as error:
+    except (
+        struct.error,
+        AssertionError,
+        LookupError,
+        OverflowError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ModelError("its options are damaged") from error

@@ -16,10 +16,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError, UnsupportedError
-from manylane.formats.tflite.model import Operation
-from manylane.formats.tflite.tensors import Declared
-from manylane.graph import Array, Graph, Layer, Quantization, Tensor, Unknown
-from manylane.operators import OPERATORS, compute, make_layer
+from manylane.formats.tflite.model import Model, Operation
+from manylane.formats.tflite.tensors import Declared, stored_zero
+from manylane.graph import Array, DType, Graph, Layer, Quantization, Tensor, Unknown
+from manylane.operators import OPERATORS, blame, compute, make_layer
+from manylane.operators.arguments import is_float, normalize_axis, require_integers
+from manylane.operators.foresight import Foresight
 
 Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
 """A list is a vector of int64. A number takes the element type of the last tensor beside it."""
@@ -33,6 +35,8 @@ END = int(np.iinfo(np.int64).max)
 _MAX_FOLDED_ELEMENTS = 256
 """Enough for axes, shapes and paddings, which shape rules need at once. The rest can wait."""
 
+TANH = 4
+_TOO_LARGE = {4: (1 << 31) - 1, 8: 1 << 40}
 _RANGES = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
 
 
@@ -48,6 +52,8 @@ def translates(*kinds: str) -> Callable[[Decorated], Decorated]:
 class Scope:
     """The graph that is being written. Resource variables exist in the outermost one only."""
 
+    model: Model
+    foresight: Foresight
     layers: list[Layer]
     variables: dict[str, Tensor] | None
     declared: dict[Tensor, Declared]
@@ -75,9 +81,9 @@ class Emitter:
 
     def move(self, op: str, x: Tensor, *operands: Operand, **attributes: Any) -> Tensor:
         """An operator that only moves the elements of `x`, so that they can stay integers."""
-        x = self.real(x) if x.quantization and x.quantization.axis is not None else x
         result = self.raw(op, x, *operands, **attributes)
-        result.quantization = x.quantization
+        if x.quantization and x.quantization.axis is None:
+            result.quantization = x.quantization
         return result
 
     def several(self, op: str, count: int, *operands: Operand, **attributes: Any) -> list[Tensor]:
@@ -90,10 +96,44 @@ class Emitter:
         layer.sources = (self.name,)
         if _foldable(layer):
             values = [tensor and tensor.value for tensor in layer.inputs]
-            results = compute(OPERATORS[op], values, layer.attributes)
+            with blame(layer, ModelError):
+                results = compute(OPERATORS[op], values, layer.attributes)
             return [Tensor.constant(value, name) for value in results[:count]]
         self.scope.layers.append(layer)
+        self.scope.foresight.note(layer)
         return layer.outputs
+
+    def settled(self, x: Tensor) -> Tensor:
+        """`x` as a constant, if layers compute it from constants alone."""
+        if x.value is not None or (value := self.scope.foresight.value(x)) is None:
+            return x
+        return dataclasses.replace(x, shape=value.shape, value=value)
+
+    def numbers(self, x: Tensor, noun: str) -> list[int]:
+        """The elements of an operand that only a constant can be."""
+        if x.dtype.kind not in "iu":
+            raise ModelError(f"its {noun} is of type {x.dtype}")
+        if (value := self.settled(x).value) is None:
+            raise UnsupportedError(f"a computed {noun}")
+        return value.ravel().tolist()
+
+    def axis(self, x: Tensor) -> int:
+        if len(numbers := self.numbers(x, "axis")) != 1:
+            raise ModelError(f"it has {len(numbers)} axes, and takes one")
+        return numbers[0]
+
+    def natural(self, x: Tensor, noun: str) -> Tensor:
+        """Integers to which ONNX gives a meaning below 0, and TFLite does not.
+
+        In a run, a negative one becomes so large that whatever reads it refuses it.
+        """
+        require_integers(x)
+        x = x if x.dtype == np.int32 else self.cast(x)
+        if (value := self.settled(x).value) is None:
+            return self.raw("Where", self.raw("Less", x, 0), _TOO_LARGE[x.dtype.itemsize], x)
+        if (value < 0).any():
+            raise ModelError(f"its {noun} {value.min()} is negative")
+        return x
 
     def nested(self) -> Emitter:
         """An emitter for a subgraph, which `finish` then gives."""
@@ -113,6 +153,25 @@ class Emitter:
             return x
         return self._convert("DequantizeLinear", x, x.quantization, x.dtype)
 
+    def floats(self, x: Tensor) -> Tensor:
+        """`x`, for an operator that has no meaning for plain integers."""
+        if not (x.quantization or is_float(x.dtype)):
+            raise ModelError(f"its input is {x.dtype}, and has no scale")
+        return x
+
+    def relabel(self, x: Tensor, quantization: Quantization | None) -> Tensor:
+        """The same stored numbers, even if they come to mean something else."""
+        if x.quantization == quantization:
+            return x
+        result = self.raw("Identity", x) if x.value is None else dataclasses.replace(x)
+        result.quantization = quantization
+        return result
+
+    def like_output(self, x: Tensor) -> Tensor:
+        """For operators whose kernels work on the stored numbers, and never rescale them."""
+        output = self.outputs[0]
+        return self.relabel(x, output.quantization) if x.dtype == output.dtype else x
+
     def quantize(self, x: Tensor, like: Declared | Tensor) -> Tensor:
         """`x` in the element type and quantization of `like`."""
         if like.quantization in (None, x.quantization) and x.dtype == like.dtype:
@@ -123,24 +182,30 @@ class Emitter:
         result.quantization = like.quantization
         return result
 
-    def activate(self, x: Tensor, activation: int) -> Tensor:
+    def activate(self, x: Tensor, activation: int, *, may_squash: bool = False) -> Tensor:
+        """Most of LiteRT's kernels only clamp, and skip a tanh that the file asks for."""
+        if activation == TANH and may_squash:
+            return self("Tanh", x)
         if activation in _RANGES:
             return self("Clip", x, *_RANGES[activation])
-        if activation not in (0, 1, 4):
+        if activation not in (0, 1):
             raise UnsupportedError(f"fused activation number {activation}")
-        return self("Relu" if activation == 1 else "Tanh", x) if activation else x
+        return self("Relu", x) if activation else x
 
     def cast(self, x: Tensor, dtype: DTypeLike = np.int64) -> Tensor:
         return x if x.dtype == dtype else self.raw("Cast", x, to=np.dtype(dtype))
 
     def transpose(self, x: Tensor, *order: int) -> Tensor:
-        """A constant is transposed as a view, and keeps its quantization."""
+        """A constant is transposed as a view. Scales follow their axis."""
+        if sorted(order) != list(range(len(order) if x.shape is None else x.rank)):
+            raise ModelError(f"the axes of {x!r} cannot be put in the order {list(order)}")
         if x.value is None:
-            return self.move("Transpose", x, perm=order)
-        result = Tensor.constant(x.value.transpose(order), x.name)
+            result = self.raw("Transpose", x, perm=order)
+        else:
+            result = Tensor.constant(x.value.transpose(order), x.name)
         result.quantization = x.quantization
         if x.quantization and x.quantization.axis is not None:
-            axis = order.index(x.quantization.axis)
+            axis = order.index(normalize_axis(x.quantization.axis, len(order)))
             result.quantization = dataclasses.replace(x.quantization, axis=axis)
         return result
 
@@ -163,6 +228,8 @@ class Emitter:
         return self.raw("Shape", x, start=start, **({} if stop == END else {"end": stop}))
 
     def dim(self, x: Tensor, axis: int) -> Tensor:
+        if x.shape is not None:
+            axis = normalize_axis(axis, x.rank)
         return self.dims(x, axis, axis + 1 or END)
 
     def extents(self, x: Tensor) -> tuple[int | None, ...]:
@@ -176,7 +243,7 @@ class Emitter:
         return tuple(d if isinstance(d, int) else h for d, h in zip(x.shape, hints, strict=True))
 
     def extent(self, x: Tensor, axis: int) -> int:
-        if (size := self.extents(x)[axis]) is None:
+        if (size := self.extents(x)[normalize_axis(axis, self.rank(x))]) is None:
             raise Unknown
         return size
 
@@ -189,20 +256,9 @@ class Emitter:
         return self.raw(op, x, scale, np.array(quantization.zero_point, dtype), **per_axis)
 
 
-def numbers(x: Tensor, noun: str) -> list[int]:
-    """The elements of an operand that only a constant can be."""
-    if x.dtype.kind not in "iu":
-        raise ModelError(f"its {noun} is of type {x.dtype}")
-    if x.value is None:
-        raise UnsupportedError(f"a computed {noun}")
-    return x.value.ravel().tolist()
-
-
 def zero_of(x: Tensor) -> Array:
     """What stands for 0 among the elements that `Emitter.move` moves."""
-    if x.quantization and x.quantization.axis is not None:
-        return np.zeros((), np.float32)
-    return np.array(x.quantization.zero_point if x.quantization else 0, x.dtype)
+    return stored_zero(x.dtype, x.quantization)
 
 
 def own_outputs(layers: list[Layer], results: Sequence[Tensor]) -> list[Tensor]:
@@ -228,10 +284,19 @@ def _tensors(operands: Sequence[Operand]) -> list[Tensor | None]:
             return operand
         if isinstance(operand, np.ndarray):
             return Tensor.constant(operand)
-        dtype = np.dtype(np.int64) if isinstance(operand, Sequence) else dtypes[-1]
-        return Tensor.constant(np.array(operand, dtype))
+        if isinstance(operand, Sequence):
+            return Tensor.constant(np.array(operand, np.int64))
+        if not _holds(dtypes[-1], operand):
+            raise ModelError(f"it needs the number {operand}, and its input is {dtypes[-1]}")
+        return Tensor.constant(np.array(operand, dtypes[-1]))
 
     return [convert(operand) for operand in operands]
+
+
+def _holds(dtype: DType, number: float) -> bool:
+    if dtype.kind in "iu":
+        return number % 1 == 0 and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    return is_float(dtype) or dtype.kind == "c"
 
 
 def _foldable(layer: Layer) -> bool:

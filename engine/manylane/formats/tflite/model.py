@@ -39,12 +39,12 @@ class Operation:
         return _inside_or_after(self.table, inside=5, offset=9)
 
     def options(self) -> dict[str, Any]:
-        """The builtin options that the file states, by keyword."""
+        """The builtin options that the file states, by keyword. Another operator's are ignored."""
         options = {}
         for slot, layouts in ((3, OPTIONS), (11, SECOND_OPTIONS)):
             union_type = self.table.number(slot, "B")
-            if union_type and (table := self.table.table(slot + 1)):
-                fields = layouts.get(union_type, "").split()
+            kinds, fields = map(str.split, layouts.get(union_type, (self.kind, "")))
+            if union_type and self.kind in kinds and (table := self.table.table(slot + 1)):
                 for position in table.slots:
                     if position >= len(fields):
                         raise UnsupportedError(f"option number {position}")

@@ -7,17 +7,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from manylane.errors import ModelError
-from manylane.formats.tflite.emitter import END, TRANSLATIONS, Emitter, numbers, translates, zero_of
+from manylane.formats.tflite.conversions import saturate
+from manylane.formats.tflite.emitter import END, TRANSLATIONS, Emitter, translates, zero_of
 from manylane.graph import Tensor
-from manylane.limits import MAX_RANK
+from manylane.operators.arguments import is_float, normalize_axis
 
 TRANSLATIONS |= {
     "BROADCAST_TO": lambda emit, x, shape: emit.move("Expand", x, emit.cast(shape)),
     "FILL": lambda emit, shape, value: emit.move("Expand", value, emit.cast(shape)),
-    "RANGE": lambda emit, *bounds: emit("Range", *map(emit.reshape, bounds)),
     "RANK": lambda emit, x: Tensor.constant(np.array(emit.rank(x))),
     "SHAPE": lambda emit, x: emit.dims(x),
     "TILE": lambda emit, x, repeats: emit.move("Tile", x, emit.cast(repeats)),
@@ -25,20 +24,29 @@ TRANSLATIONS |= {
 }
 
 
+@translates("RANGE")
+def range_(emit: Emitter, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    """Floats are counted, and added up, in their own precision."""
+    start, limit, step = (emit.reshape(x) for x in (start, limit, step))
+    if not is_float(start.dtype):
+        return emit("Range", start, limit, step)
+    count = emit("Ceil", emit("Div", emit("Sub", limit, start), step))
+    positions = emit("Range", 0, saturate(emit, count, np.dtype(np.int64)), 1)
+    return emit("CumSum", emit("Where", emit("Equal", positions, 0), start, step), np.array(0))
+
+
 @translates("RESHAPE")
 def reshape(
     emit: Emitter, x: Tensor, shape: Tensor | None = None, *, new_shape: tuple[int, ...] = ()
 ) -> Tensor:
-    if shape is not None and emit.rank(shape) == 1:
+    if shape is not None and emit.rank(shape) == 1 and (shape.dtype == np.int32 or not new_shape):
         return emit.reshape(x, shape)
     return emit.reshape(x, *(() if new_shape == (0,) else new_shape))  # an old way to say "scalar"
 
 
 @translates("SQUEEZE")
 def squeeze(emit: Emitter, x: Tensor, *, axes: tuple[int, ...] = ()) -> Tensor:
-    return emit.move(
-        "Squeeze", x, sorted({normalize_axis_index(a, emit.rank(x)) for a in axes}) or None
-    )
+    return emit.move("Squeeze", x, sorted({normalize_axis(a, emit.rank(x)) for a in axes}) or None)
 
 
 @translates("EXPAND_DIMS")
@@ -48,19 +56,22 @@ def expand_dims(emit: Emitter, x: Tensor, axis: Tensor) -> Tensor:
 
 @translates("TRANSPOSE")
 def transpose(emit: Emitter, x: Tensor, order: Tensor) -> Tensor:
-    axes = numbers(order, "permutation")
-    return emit.transpose(x, *(normalize_axis_index(axis, len(axes)) for axis in axes))
+    axes = emit.numbers(order, "permutation")
+    return emit.transpose(x, *(normalize_axis(axis, len(axes)) for axis in axes))
 
 
 @translates("CONCATENATION")
-def concatenation(emit: Emitter, *parts: Tensor, axis: int = 0, activation: int = 0) -> Tensor:
-    parts = tuple(emit.quantize(part, emit.outputs[0]) for part in parts)
+def concatenation(
+    emit: Emitter, first: Tensor, *rest: Tensor, axis: int = 0, activation: int = 0
+) -> Tensor:
+    parts = [emit.quantize(part, emit.outputs[0]) for part in (first, *rest)]
     return emit.activate(emit.move("Concat", *parts, axis=axis), activation)
 
 
 @translates("PACK")
-def pack(emit: Emitter, *parts: Tensor, axis: int = 0) -> Tensor:
-    return emit.move("Concat", *(emit.move("Unsqueeze", x, [axis]) for x in parts), axis=axis)
+def pack(emit: Emitter, first: Tensor, *rest: Tensor, axis: int = 0) -> Tensor:
+    parts = [emit.move("Unsqueeze", x, [axis]) for x in (first, *rest)]
+    return emit.move("Concat", *parts, axis=axis)
 
 
 @translates("UNPACK")
@@ -71,14 +82,14 @@ def unpack(emit: Emitter, x: Tensor, *, axis: int = 0) -> list[Tensor]:
 
 @translates("SPLIT")
 def split(emit: Emitter, axis: Tensor, x: Tensor) -> list[Tensor]:
-    (number,), count = numbers(axis, "axis"), len(emit.outputs)
+    number, count = emit.axis(axis), len(emit.outputs)
     size = emit("Div", emit.dim(x, number), count)
     return _split(emit, x, emit.vector(*[size] * count), number)
 
 
 @translates("SPLIT_V")
 def split_v(emit: Emitter, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
-    (number,), sizes = numbers(axis, "axis"), emit.cast(sizes)
+    number, sizes = emit.axis(axis), emit.cast(emit.settled(sizes))
     if sizes.value is None or -1 in sizes.value:  # -1 takes whatever is left
         rest = emit("Sub", emit.dim(x, number), emit("Add", emit("ReduceSum", sizes), 1))
         sizes = emit("Where", emit("Equal", sizes, -1), rest, sizes)
@@ -92,62 +103,9 @@ def _split(emit: Emitter, x: Tensor, sizes: Tensor | list[int], axis: int) -> li
     return parts
 
 
-@translates("SLICE")
-def slice_(emit: Emitter, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    begin, size = emit.cast(begin), emit.cast(size)
-    end = emit("Where", emit("Less", size, 0), END, emit("Add", begin, size))
-    return emit.move("Slice", x, begin, end)
-
-
-@translates("STRIDED_SLICE")
-def strided_slice(
-    emit: Emitter,
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_mask: int = 0,
-    offset: bool = False,
-) -> Tensor:
-    """Python's indexing. Bit i of each mask speaks of the i-th entry between the brackets."""
-    steps = np.array(numbers(strides, "stride"))
-    if len(steps) > MAX_RANK:
-        raise ModelError(f"it has {len(steps)} strides")
-
-    def flags(mask: int) -> np.typing.NDArray[np.bool_]:
-        return (mask >> np.arange(len(steps))) & 1 == 1
-
-    ellipsis = flags(ellipsis_mask)
-    added = flags(new_axis_mask) & ~ellipsis
-    whole = ellipsis | added
-    dropped = flags(shrink_mask) & ~whole
-    steps[whole | dropped] = 1
-    axes = np.arange(len(steps))
-    axes[np.cumsum(ellipsis) > ellipsis] -= len(steps)  # after an ellipsis, count from the end
-    begin, end = emit.cast(begin), emit.cast(end)
-    if offset:
-        end = emit("Add", begin, end)
-    begin = emit("Where", flags(begin_mask) | whole, np.where(steps > 0, 0, END), begin)
-    end = emit("Where", flags(end_mask) | whole, np.where(steps > 0, END, -END), end)
-    if dropped.any():
-        following = emit("Where", emit("Equal", begin, -1), END, emit("Add", begin, 1))
-        end = emit("Where", dropped, following, end)
-    if added.any():
-        x = emit.move("Unsqueeze", x, axes[added])
-    if not whole.all():
-        bounds = [emit("Gather", bound, np.flatnonzero(~whole)) for bound in (begin, end)]
-        x = emit.move("Slice", x, *bounds, axes[~whole], steps[~whole])
-    return emit.move("Squeeze", x, axes[dropped]) if dropped.any() else x
-
-
 @translates("REVERSE_V2")
 def reverse(emit: Emitter, x: Tensor, axes: Tensor) -> Tensor:
-    named = numbers(axes, "axis")
+    named = emit.numbers(axes, "axis")
     return emit.move("Slice", x, [-1] * len(named), [-END] * len(named), named, [-1] * len(named))
 
 
@@ -169,12 +127,16 @@ def pad(emit: Emitter, x: Tensor, paddings: Tensor, value: Tensor | None = None)
 
 @translates("MIRROR_PAD")
 def mirror_pad(emit: Emitter, x: Tensor, paddings: Tensor, *, symmetric: int = 0) -> Tensor:
+    if symmetric not in (0, 1):
+        raise ModelError(f"its mode is number {symmetric}")
     if not symmetric:
         return emit.move("Pad", x, _pads(emit, paddings), mode="reflect")
-    widths = numbers(paddings, "padding")
-    if len(widths) != 2 * emit.rank(x) or min(widths) < 0:
+    widths = emit.numbers(paddings, "padding")
+    if len(widths) != 2 * emit.rank(x) or min(widths, default=0) < 0:
         raise ModelError(f"its paddings are {widths}")
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
+        if isinstance(length := emit.extents(x)[axis], int) and max(before, after) > length:
+            raise ModelError(f"it mirrors {max(before, after)} of {length} elements")
         head = [emit.move("Slice", x, [before - 1], [-END], [axis], [-1])] if before else []
         tail = [emit.move("Slice", x, [-1], [-1 - after], [axis], [-1])] if after else []
         x = emit.move("Concat", *head, x, *tail, axis=axis) if head or tail else x
@@ -183,7 +145,8 @@ def mirror_pad(emit: Emitter, x: Tensor, paddings: Tensor, *, symmetric: int = 0
 
 def _pads(emit: Emitter, paddings: Tensor) -> Tensor:
     """From a pair per axis to ONNX's order: all the beginnings, then all the ends."""
-    return emit.cast(emit.reshape(emit.transpose(paddings, 1, 0), -1))
+    widths = emit.natural(emit.cast(paddings), "padding")
+    return emit.reshape(emit.transpose(widths, 1, 0), -1)
 
 
 @translates("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
@@ -194,7 +157,7 @@ def move_blocks(emit: Emitter, x: Tensor, *, block_size: int = 0) -> Tensor:
 
 @translates("SPACE_TO_BATCH_ND")
 def space_to_batch(emit: Emitter, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
-    blocks = _blocks(block_shape)
+    blocks = _blocks(emit, block_shape)
     axes = range(1, len(blocks) + 1)
     x = emit.move("Pad", x, _pads(emit, paddings), zero_of(x), axes)
     batch, channels = emit.dim(x, 0), emit.dim(x, -1)
@@ -206,7 +169,7 @@ def space_to_batch(emit: Emitter, x: Tensor, block_shape: Tensor, paddings: Tens
 
 @translates("BATCH_TO_SPACE_ND")
 def batch_to_space(emit: Emitter, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
-    blocks = _blocks(block_shape)
+    blocks, crops = _blocks(emit, block_shape), emit.natural(crops, "crop")
     count, axes = len(blocks), range(1, len(blocks) + 1)
     batch, channels = emit("Div", emit.dim(x, 0), math.prod(blocks)), emit.dim(x, -1)
     sizes = emit("Mul", emit.dims(x, 1, -1), blocks)
@@ -214,11 +177,14 @@ def batch_to_space(emit: Emitter, x: Tensor, block_shape: Tensor, crops: Tensor)
     order = [axis for a in axes for axis in (count + a, a - 1)]
     x = emit.reshape(emit.transpose(x, count, *order, 2 * count + 1), batch, sizes, channels)
     before, after = (emit.cast(emit("Gather", crops, np.array(side), axis=1)) for side in (0, 1))
-    return emit.move("Slice", x, before, emit("Sub", sizes, after), axes)
+    y = emit.move("Slice", x, before, ends := emit("Sub", sizes, after), axes)
+    kept = emit.natural(emit("Sub", ends, before), "size")
+    # Slice would clamp a computed crop that is out of range.
+    return emit.reshape(y, batch, kept, channels) if emit.settled(crops).value is None else y
 
 
-def _blocks(block_shape: Tensor) -> list[int]:
-    blocks = numbers(block_shape, "block shape")
+def _blocks(emit: Emitter, block_shape: Tensor) -> list[int]:
+    blocks = emit.numbers(block_shape, "block shape")
     if len(blocks) not in (1, 2) or min(blocks) < 1:
         raise ModelError("its block shape is not one or two positive numbers")
     return blocks

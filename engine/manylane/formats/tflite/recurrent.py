@@ -11,9 +11,10 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.control import parameter
-from manylane.formats.tflite.emitter import Emitter, translates
-from manylane.formats.tflite.products import dense
+from manylane.formats.tflite.emitter import TANH, Emitter, translates
+from manylane.formats.tflite.products import dense, is_dynamic_range, require_symmetric, signed
 from manylane.graph import Array, Tensor
+from manylane.operators.operands import expect_rank, expect_shape
 
 Slots: TypeAlias = Sequence[Tensor | None]
 States: TypeAlias = list[Tensor]
@@ -48,6 +49,13 @@ class Cell:
         floats = all(tensor.value is not None and tensor.dtype.kind == "f" for tensor in present)
         return floats and self.activation in _ONNX_ACTIVATIONS
 
+    def matrices(self, slots: Sequence[int], rank: int) -> Array:
+        """The weights in `slots`, which must be alike, on top of each other."""
+        shape = expect_rank(self.weight(slots[0]), "a weight", rank)
+        for slot in slots:
+            expect_shape(self.weight(slot), "a weight", *shape)
+        return np.concatenate([self.weight(slot).array for slot in slots])
+
     def weight(self, slot: int) -> Tensor:
         if (tensor := self.optional(slot)) is None:
             raise ModelError("one of its weights is missing")
@@ -63,15 +71,15 @@ class Rnn(Cell):
 
     @property
     def width(self) -> int:
-        return self.weight(1).array.shape[1]
+        return self.matrices([1], 2).shape[1]
 
     def step(self, emit: Emitter, x: Tensor, states: States) -> States:
         driven = dense(emit, x, self.weight(0), self.weight(2), self.asymmetric)
         recalled = dense(emit, states[0], self.weight(1), None, self.asymmetric)
-        return [emit.activate(emit("Add", driven, recalled), self.activation)]
+        return [emit.activate(emit("Add", driven, recalled), self.activation, may_squash=True)]
 
     def onnx(self) -> tuple[str, Array, Array, Array, dict[str, Any]] | None:
-        w, r, bias = (self.weight(slot).array for slot in range(3))
+        w, r, bias = self.matrices([0], 2), self.matrices([1], 2), self.matrices([2], 1)
         return "RNN", w, r, bias, {"activations": (_ONNX_ACTIVATIONS[self.activation],)}
 
 
@@ -87,7 +95,7 @@ class Lstm(Cell):
 
     @property
     def width(self) -> int:
-        return self.weight(4 + _FORGET).array.shape[1]
+        return self.matrices([4 + _FORGET], 2).shape[1]
 
     def step(self, emit: Emitter, x: Tensor, states: States) -> States:
         output, cell = states
@@ -95,10 +103,10 @@ class Lstm(Cell):
         keep = emit("Sigmoid", total(_FORGET, cell))
         coupled = self.optional(_INPUT) is None
         admit = emit("Sub", 1, keep) if coupled else emit("Sigmoid", total(_INPUT, cell))
-        candidate = emit.activate(total(_CELL, cell), self.activation)
+        candidate = emit.activate(total(_CELL, cell), self.activation, may_squash=True)
         cell = emit("Add", emit("Mul", keep, cell), emit("Mul", admit, candidate))
         cell = emit.quantize(_clip(emit, cell, self.cell_clip), states[1])
-        shown = emit.activate(cell, self.activation)
+        shown = emit.activate(cell, self.activation, may_squash=True)
         output = emit("Mul", emit("Sigmoid", total(_OUTPUT, cell)), shown)
         if projection := self.optional(15):
             output = dense(emit, output, projection, self.optional(16), self.asymmetric)
@@ -112,6 +120,7 @@ class Lstm(Cell):
             "Add", driven, dense(emit, output, self.weight(4 + gate), None, self.asymmetric)
         )
         if gate != _CELL and (peephole := self.optional(8 + min(gate, 2))):
+            peephole = signed(emit, peephole) if is_dynamic_range(x, peephole) else peephole
             total = emit("Add", total, emit("Mul", cell, peephole))
         return emit("LayerNormalization", total, gain, bias, epsilon=1e-8) if gain else total
 
@@ -120,8 +129,8 @@ class Lstm(Cell):
             return None
         gates = _INPUT, _OUTPUT, _FORGET, _CELL
         w, r, bias = (
-            np.concatenate([self.weight(first + gate).array for gate in gates])
-            for first in (0, 4, 11)
+            self.matrices([first + gate for gate in gates], rank)
+            for first, rank in ((0, 2), (4, 2), (11, 1))
         )
         squash = _ONNX_ACTIVATIONS[self.activation]
         clip = self.cell_clip if self.cell_clip > 0 else None
@@ -134,7 +143,7 @@ def _clip(emit: Emitter, x: Tensor, bound: float) -> Tensor:
 
 @translates("RNN")
 def rnn(emit: Emitter, x: Tensor, *inputs: Tensor | None, **options: Any) -> Tensor:
-    step = functools.partial(Rnn(weights=inputs[:3], **options).step, emit, x)
+    step = functools.partial(_rnn_cell(emit, inputs[:3], options).step, emit, x)
     return _advance(emit, inputs, [3], step)[0]
 
 
@@ -144,7 +153,9 @@ def lstm(
 ) -> Tensor:
     if kernel_type:
         raise UnsupportedError("the basic kernel")
-    step = functools.partial(_lstm_cell(x, inputs, options).step, emit, x)
+    step = functools.partial(
+        _lstm_cell(emit, x, (*inputs[:17], *inputs[19:]), options).step, emit, x
+    )
     return _advance(emit, inputs, [17, 18], step)[0]
 
 
@@ -152,7 +163,7 @@ def lstm(
 def sequence_rnn(
     emit: Emitter, x: Tensor, *inputs: Tensor | None, time_major: bool = False, **options: Any
 ) -> Tensor:
-    return _sequence(emit, Rnn(weights=inputs[:3], **options), x, inputs, [3], time_major)
+    return _sequence(emit, _rnn_cell(emit, inputs[:3], options), x, inputs, [3], time_major)
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -166,11 +177,25 @@ def sequence_lstm(
 ) -> Tensor:
     if diagonal:
         raise UnsupportedError("diagonal recurrent weights")
-    return _sequence(emit, _lstm_cell(x, inputs, options), x, inputs, [17, 18], time_major)
+    cell = _lstm_cell(emit, x, (*inputs[:17], *inputs[19:]), options)
+    return _sequence(emit, cell, x, inputs, [17, 18], time_major)
 
 
-def _lstm_cell(x: Tensor, inputs: Slots, options: dict[str, Any]) -> Lstm:
-    cell = Lstm(weights=(*inputs[:17], *inputs[19:]), **options)
+def _settled(emit: Emitter, weights: Slots) -> Slots:
+    for tensor in filter(None, weights):
+        require_symmetric(tensor)
+    return [tensor and emit.settled(tensor) for tensor in weights]
+
+
+def _rnn_cell(emit: Emitter, weights: Slots, options: dict[str, Any]) -> Rnn:
+    return Rnn(weights=_settled(emit, weights), **options)
+
+
+def _lstm_cell(emit: Emitter, x: Tensor, weights: Slots, options: dict[str, Any]) -> Lstm:
+    cell = Lstm(weights=_settled(emit, weights), **options)
+    # LiteRT's float kernel is broken without an activation, and its integer one has only tanh.
+    if not cell.activation or (x.quantization and cell.activation != TANH):
+        raise UnsupportedError(f"activation number {cell.activation}")
     if x.quantization and any(cell.weights[15:]):
         raise UnsupportedError("integers with a projection or layer normalization")
     return cell
@@ -183,12 +208,14 @@ def bidirectional(
     """An auxiliary input without weights of its own is the backward cell's input."""
     is_lstm = emit.operation.kind.endswith("LSTM")
     time_major = options.pop("time_major", is_lstm)
+    if len(inputs) != (expected := 47 if is_lstm else 11):
+        raise ModelError(f"it has {len(inputs) + 1} inputs, and takes {expected + 1}")
     cells: list[Cell]
     if is_lstm:
-        cells = [Lstm(weights=inputs[first : first + 17], **options) for first in (0, 17)]
+        cells = [_lstm_cell(emit, x, inputs[first : first + 17], options) for first in (0, 17)]
         slots, (auxiliary, *weights) = [[34, 35], [36, 37]], inputs[38:]
     else:
-        cells = [Rnn(weights=inputs[first : first + 3], **options) for first in (0, 4)]
+        cells = [_rnn_cell(emit, inputs[first : first + 3], options) for first in (0, 4)]
         slots, (auxiliary, *weights) = [[3], [7]], inputs[8:]
     if any(weights):
         raise UnsupportedError("auxiliary weights")
@@ -201,7 +228,9 @@ def _advance(
     emit: Emitter, inputs: Slots, slots: list[int], run: Callable[[States], States]
 ) -> States:
     """Runs on the variables in `slots`, which count from the second input, and updates them."""
-    states = [state for slot in slots if (state := inputs[slot])]
+    states = [state for slot in slots if slot < len(inputs) and (state := inputs[slot])]
+    if len(states) != len(slots):
+        raise ModelError("one of its states is missing")
     results = run(states)
     for slot, state, result in zip(slots, states, results, strict=False):
         result.quantization = state.quantization
@@ -233,7 +262,7 @@ def _sequence(
 
 
 def _for_batch(emit: Emitter, state: Tensor, batch: Tensor) -> Tensor:
-    if state.value is not None and (state.value == state.value[:1]).all():
+    if state.value is not None and state.rank and (state.value == state.value[:1]).all():
         state = emit.move("Slice", state, [0], [1])
     return emit.move("Expand", state, emit.vector(batch, 1))
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from numpy.lib.array_utils import normalize_axis_index
+import numpy as np
 
-from manylane.formats.tflite.emitter import Emitter, numbers, translates
+from manylane.formats.tflite.emitter import Emitter, translates
 from manylane.graph import Tensor
+from manylane.operators.arguments import normalize_axis
 
 _REDUCTIONS = {
     "MEAN": "ReduceMean",
@@ -20,19 +21,26 @@ _REDUCTIONS = {
 
 @translates(*_REDUCTIONS)
 def reduce(emit: Emitter, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-    if axes.value is not None:  # an axis may be named twice, and a scalar has none to reduce
-        rank = emit.rank(x)
-        named = {normalize_axis_index(axis, rank) for axis in numbers(axes, "axis") if rank}
-        axes = emit.vector(*sorted(named))
-    op, axes = _REDUCTIONS[emit.operation.kind], emit.cast(emit.reshape(axes, -1))
-    return emit(op, x, axes, keepdims=int(keep_dims), noop_with_empty_axes=1)
+    op, axes, lengths = _REDUCTIONS[emit.operation.kind], emit.settled(axes), x.shape
+    if axes.value is not None and x.shape is not None:
+        # An axis may be named twice, and a scalar has none to reduce.
+        named = {normalize_axis(axis, x.rank) for axis in emit.numbers(axes, "axis") if x.rank}
+        axes, lengths = emit.vector(*sorted(named)), tuple(x.shape[axis] for axis in named)
+    axes = emit.cast(emit.reshape(axes, -1))
+    y = emit(op, x, axes, keepdims=int(keep_dims), noop_with_empty_axes=1)
+    may_be_empty = lengths is None or not all(isinstance(n, int) and n for n in lengths)
+    if may_be_empty and x.dtype == np.float32 and op in ("ReduceMax", "ReduceMin"):
+        # The extreme of nothing is a finite number, where ONNX has an infinity.
+        largest = float(np.finfo(np.float32).max)
+        bounded = emit("Max", y, -largest) if op == "ReduceMax" else emit("Min", y, largest)
+        return emit("Where", emit("Equal", emit.raw("Size", x), 0), bounded, y)
+    return y
 
 
 @translates("ARG_MAX", "ARG_MIN")
 def arg_extreme(emit: Emitter, x: Tensor, axis: Tensor) -> Tensor:
     op = "ArgMax" if emit.operation.kind == "ARG_MAX" else "ArgMin"
-    (number,) = numbers(axis, "axis")
-    return emit.raw(op, x, axis=number, keepdims=0)
+    return emit.raw(op, x, axis=emit.axis(axis), keepdims=0)
 
 
 @translates("CUMSUM")
@@ -51,7 +59,7 @@ def top_k(emit: Emitter, x: Tensor, count: Tensor) -> list[Tensor]:
 
 @translates("L2_NORMALIZATION")
 def l2_normalization(emit: Emitter, x: Tensor, *, activation: int = 0) -> Tensor:
-    length = emit("Sqrt", emit("ReduceSum", emit("Mul", x, x), [-1]))
+    length = emit("Sqrt", emit("ReduceSum", emit("Mul", emit.floats(x), x), [-1]))
     return emit.activate(emit("Div", x, emit("Max", length, 1e-6)), activation)
 
 

@@ -20,12 +20,16 @@ _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 
 @dataclass(frozen=True, slots=True)
 class Declared:
-    """What the file says of a tensor. A dimension of None is dynamic."""
+    """What the file says of a tensor. A dimension of None is dynamic.
+
+    `bits` is the width of an element that is narrower than its `dtype`.
+    """
 
     name: str
     dtype: DType
     shape: tuple[int | None, ...]
     quantization: Quantization | None
+    bits: int | None
 
 
 def declare(table: Table, index: int) -> Declared:
@@ -36,7 +40,9 @@ def declare(table: Table, index: int) -> Declared:
     with blame(f"tensor {name!r}", ModelError):
         dims = tuple(None if dim == -1 else dim for dim in table.ints(7) or shape)
         check_size(tuple(1 if dim is None else dim for dim in dims), dtype.itemsize)
-        return Declared(name, dtype, dims, _quantization(table.table(4), dtype, shape))
+        return Declared(
+            name, dtype, dims, _quantization(table.table(4), dtype, shape), PACKED_BITS.get(code)
+        )
 
 
 def initial_value(model: Model, table: Table, declared: Declared) -> Tensor | None:
@@ -44,7 +50,9 @@ def initial_value(model: Model, table: Table, declared: Declared) -> Tensor | No
     if table.number(10, "I"):
         raise UnsupportedError("weights in a separate file")
     data, shape = model.buffer(table.number(2, "I")), table.ints(0)
-    bits, sparsity = PACKED_BITS.get(table.number(1, "b")), table.table(6)
+    bits, sparsity = declared.bits, table.table(6)
+    if declared.dtype == np.void:
+        return None
     dtype, quantization = declared.dtype, declared.quantization
     with blame(f"tensor {declared.name!r}", ModelError):
         check_size(shape, dtype.itemsize)
@@ -53,11 +61,17 @@ def initial_value(model: Model, table: Table, declared: Declared) -> Tensor | No
         elif data:
             value = _elements(data, dtype, bits, math.prod(shape)).reshape(shape)
         elif table.number(5, "?") or 0 in shape:  # a variable, or an empty constant
-            zero = np.array(quantization.zero_point if quantization else 0, dtype)
-            value = np.broadcast_to(zero, shape)
+            value = np.broadcast_to(stored_zero(dtype, quantization), shape)
         else:
             return None
     return Tensor(declared.name, dtype, shape, value, quantization=quantization)
+
+
+def stored_zero(dtype: DType, quantization: Quantization | None) -> Array:
+    """What LiteRT pads and starts a tensor with."""
+    if quantization and quantization.axis is None:
+        return np.array(quantization.zero_point, dtype)
+    return np.full((), "", dtype) if dtype.kind == "O" else np.zeros((), dtype)
 
 
 def _quantization(table: Table | None, dtype: DType, shape: tuple[int, ...]) -> Quantization | None:
@@ -100,10 +114,15 @@ def _elements(data: memoryview, dtype: DType, bits: int | None, count: int) -> A
 
 def _strings(data: memoryview, count: int) -> Array:
     """Strings are stored as their number, the offsets of their bounds, and then their bytes."""
+    if len(data) < 4 * (count + 2):
+        raise ModelError("its table of strings is cut short")
     stored, *bounds = np.frombuffer(data, "<i4", count + 2).tolist()
     if stored != count or bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(data):
         raise ModelError("its table of strings is damaged")
-    return np.array([str(data[a:b], "utf-8") for a, b in itertools.pairwise(bounds)], object)
+    try:
+        return np.array([str(data[a:b], "utf-8") for a, b in itertools.pairwise(bounds)], object)
+    except UnicodeDecodeError:
+        raise UnsupportedError("strings that are not UTF-8") from None
 
 
 def _densify(
@@ -112,7 +131,11 @@ def _densify(
     """Walks the levels of a sparse tensor: its axes, and then the axes of its blocks."""
     order, blocked, levels = sparsity.ints(0), sparsity.ints(1), sparsity.tables(2)
     rank = len(shape)
-    if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order):
+    if (
+        len(blocked) > rank
+        or sorted(order) != list(range(rank + len(blocked)))
+        or len(levels) != len(order)
+    ):
         raise ModelError("the order of its sparse axes is damaged")
     extents = list(shape)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
@@ -127,7 +150,7 @@ def _densify(
     places = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
         places = _descend(places, level, extents[axis], strides[axis])
-    dense = np.zeros(math.prod(shape), dtype)
+    dense = np.full(math.prod(shape), stored_zero(dtype, None), dtype)
     dense[places] = _elements(data, dtype, bits, len(places))
     return dense.reshape(shape)
 

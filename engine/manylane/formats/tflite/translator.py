@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError, UsageError
-from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, own_outputs
+from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation, own_outputs
 from manylane.formats.tflite.model import Model, Operation, Signature, Subgraph, pick
 from manylane.formats.tflite.tensors import Declared, declare, initial_value
 from manylane.graph import Graph, Tensor, Unknown
 from manylane.graph.dims import symbol, unknown
 from manylane.limits import MAX_LAYERS, MAX_NESTING
 from manylane.operators import blame
+from manylane.operators.foresight import Foresight
 
 _OPERANDS_PER_LAYER = 8
 """An operator with many operands counts as several towards the limit on layers."""
+_WITHOUT_OUTPUTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
 
 
 class Frame:
@@ -76,7 +79,9 @@ class Translator:
 
     def _entry_point(self, signature: Signature) -> Graph:
         subgraph = pick(self._model.subgraphs, signature.subgraph, "subgraph")
-        frame = Frame(self._model, subgraph, Scope([], {}, {}, self._inline))
+        frame = Frame(
+            self._model, subgraph, Scope(self._model, Foresight(), [], {}, {}, self._inline)
+        )
         graph = Graph(layers=frame.scope.layers, name=subgraph.name)
         inputs = _public_names(frame, subgraph.inputs, signature.inputs)
         for name, index in inputs.items():
@@ -137,6 +142,7 @@ def _translate(frame: Frame, operation: Operation) -> None:
     outputs = [frame.declared(index) for index in operation.outputs]
     emit = Emitter(frame.scope, outputs[0].name if outputs else operation.kind, operation, outputs)
     with blame(f"{operation.kind} {emit.name!r}", ModelError), np.errstate(all="ignore"):
+        _check_operands(operation)
         inputs = [None if index == -1 else frame.read(index) for index in operation.inputs]
         before = len(frame.scope.layers)
         results = TRANSLATIONS[operation.kind](emit, *inputs, **operation.options())
@@ -152,22 +158,45 @@ def _translate(frame: Frame, operation: Operation) -> None:
     frame.values.update({operation.inputs[slot]: value for slot, value in emit.updates.items()})
 
 
+def _check_operands(operation: Operation) -> None:
+    """Against the translation's parameters, which admit None where an input may be left out."""
+    named, rest = _parameters(TRANSLATIONS[operation.kind])
+    count, least = len(operation.inputs), sum(each.default is each.empty for each in named)
+    if count < least or (count > len(named) and rest is None):
+        most = "" if least == len(named) else f" to {len(named)}"
+        raise ModelError(f"it has {count} inputs, and takes {least}{' or more' if rest else most}")
+    for slot, index in enumerate(operation.inputs):
+        parameter = rest if rest and slot >= len(named) else named[slot]
+        if index == -1 and "None" not in str(parameter.annotation):
+            raise ModelError(f"its input {slot} is missing")
+    if not operation.outputs and operation.kind not in _WITHOUT_OUTPUTS:
+        raise ModelError("it has no outputs")
+
+
+@functools.cache
+def _parameters(
+    translation: Translation,
+) -> tuple[list[inspect.Parameter], inspect.Parameter | None]:
+    """Those that take one input each, and the one that takes the rest."""
+    _, *parameters = inspect.signature(translation).parameters.values()
+    named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return named, next((each for each in parameters if each.kind is each.VAR_POSITIONAL), None)
+
+
 def _store(emit: Emitter, result: Tensor, declared: Declared) -> Tensor:
     """A translation's result, in the element type and quantization that the file declares."""
     if result.dtype.kind in "iu" and declared.dtype.kind in "iu":
         result = emit.cast(result, declared.dtype)
-        if result.quantization != declared.quantization:
-            # Moved integers are copied as they are, even if they come to mean something else.
-            constant = result.value is not None
-            result = dataclasses.replace(result) if constant else emit.raw("Identity", result)
-            result.quantization = declared.quantization
-        return result
-    if declared.quantization and not np.all(declared.quantization.scale):
+    elif declared.quantization and not np.all(declared.quantization.scale):
         raise ModelError("its output has a scale of 0")
-    result = emit.quantize(result, declared)
+    else:
+        result = emit.quantize(result, declared)
     if result.dtype != declared.dtype:
         raise ModelError(f"it gives {result.dtype}, and its output is of type {declared.dtype}")
-    return result
+    if declared.bits:
+        low = -(1 << declared.bits - 1) if declared.dtype.kind == "i" else 0
+        result = emit.raw("Clip", result, low, low + (1 << declared.bits) - 1)
+    return emit.relabel(result, declared.quantization)
 
 
 def _skip(frame: Frame, operation: Operation) -> None:
