@@ -115,7 +115,7 @@ class Emitter:
             raise ModelError(f"its {noun} is of type {x.dtype}")
         if (value := self.settled(x).value) is None:
             raise UnsupportedError(f"a computed {noun}")
-        return value.ravel().tolist()
+        return value.astype(np.int64).ravel().tolist()
 
     def axis(self, x: Tensor) -> int:
         if len(numbers := self.numbers(x, "axis")) != 1:
