@@ -15,7 +15,13 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
 from manylane.operators.composite import Emitter, Results, composite
-from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, expect_together
+from manylane.operators.operands import (
+    divide_evenly,
+    expect_positive,
+    expect_rank,
+    expect_together,
+    float_type,
+)
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -42,6 +48,7 @@ def separate_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
 
 def split_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
     """[batch, length, hidden] to [batch, heads, length, head size], unless it is that already."""
+    float_type(x)
     if x.shape is not None and len(expect_rank(x, "an input", 3, 4)) == 4:
         return x
     return emit("Transpose", separate_heads(emit, x, heads), perm=_SWAP_HEADS)

@@ -16,11 +16,13 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Layer, Tensor, Unknown
 from manylane.operators.application import blame, compute, make_layer
 from manylane.operators.definition import OPERATORS, Meaning, Operator
+from manylane.operators.elements import REALS, Elements, family
 from manylane.operators.foresight import Foresight
 from manylane.operators.signature import check_arguments
 
@@ -111,6 +113,13 @@ def composite(*names: str) -> Callable[[Meaning], Meaning]:
     return define
 
 
+def integers(values: Any, dtype: DTypeLike) -> Array:
+    try:
+        return np.array(values, dtype)
+    except OverflowError:
+        raise ModelError(f"one of {values!r:.80} is out of range for {np.dtype(dtype)}") from None
+
+
 def refuse(op: str, **inputs: Tensor | None) -> None:
     """For the optional inputs that an expansion does not implement."""
     if given := [name for name, tensor in inputs.items() if tensor is not None]:
@@ -165,5 +174,8 @@ def _as_tensor(operand: Operand, tensors: list[Tensor]) -> Tensor | None:
         return operand
     if isinstance(operand, np.ndarray):
         return Tensor.constant(operand)
-    dtype = tensors[-1].dtype if isinstance(operand, float) else np.int64
-    return Tensor.constant(np.array(operand, dtype))
+    if not isinstance(operand, float):
+        return Tensor.constant(integers(operand, np.int64))
+    if (family(like := tensors[-1].dtype) or Elements.STRINGS) not in REALS:
+        raise ModelError(f"{tensors[-1]!r} must hold numbers")
+    return Tensor.constant(np.array(operand).astype(like))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import differ, unknown
+from manylane.limits import MAX_STRINGS
 from manylane.operators.composite import Emitter, composite
 from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.elements import FLOATS, INTEGERS, REALS, Elements, family
 from manylane.operators.operands import expect_rank
 from manylane.operators.predictors import Floats, Integers, Strings, as_rows, labels_of
 
@@ -55,11 +58,14 @@ def imputer(
 ) -> Tensor:
     if bool(imputed_value_floats) == bool(imputed_value_int64s):
         raise ModelError("it needs either imputed_value_floats or imputed_value_int64s")
+    if family(x.dtype) not in (FLOATS, INTEGERS):
+        raise ModelError(f"its input is {x.dtype}, and must hold numbers")
     replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
-    gaps = (
-        emit("IsNaN", x) if math.isnan(replaced) else emit("Equal", x, np.array(replaced, x.dtype))
+    gap = np.array(replaced).astype(x.dtype)
+    gaps = emit("IsNaN", x) if math.isnan(replaced) else emit("Equal", x, gap)
+    return emit(
+        "Where", gaps, np.array(imputed_value_floats or imputed_value_int64s).astype(x.dtype), x
     )
-    return emit("Where", gaps, np.array(imputed_value_floats or imputed_value_int64s, x.dtype), x)
 
 
 @composite("ai.onnx.ml.ArrayFeatureExtractor")
@@ -69,6 +75,8 @@ def array_feature_extractor(emit: Emitter, x: Tensor, indices: Tensor) -> Tensor
 
 @composite("ai.onnx.ml.FeatureVectorizer")
 def feature_vectorizer(emit: Emitter, *inputs: Tensor, inputdimensions: Integers) -> Tensor:
+    if len(inputs) != len(inputdimensions):
+        raise ModelError(f"it has {len(inputs)} inputs and {len(inputdimensions)} inputdimensions")
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
         part = emit("Flatten", as_rows(emit, x))
@@ -95,8 +103,8 @@ def _expect_comparable(x: Tensor, keys: Array) -> None:
 
 def lookup_type(x: Tensor, *, keys: Array, values: Array) -> DTypeLike:
     _expect_comparable(x, keys)
-    if len(values) != len(keys) + 1:
-        raise ModelError(f"it has {len(keys)} keys and {len(values) - 1} values")
+    if keys.ndim != 1 or values.shape != (keys.size + 1,):
+        raise ModelError(f"it has {keys.size} keys and {values.size - 1} values")
     return values.dtype
 
 
@@ -133,8 +141,10 @@ def label_encoder(
     keys = _given(keys_tensor, keys_floats, keys_int64s, keys_strings)
     values = _given(values_tensor, values_floats, values_int64s, values_strings)
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    last = np.array(default if default_tensor is None else default_tensor, values.dtype)
-    return emit("Lookup", x, keys=keys, values=np.append(values, last))
+    last = np.array(default).astype(values.dtype) if default_tensor is None else default_tensor
+    if last.size != 1 or last.dtype.hasobject != values.dtype.hasobject:
+        raise ModelError(f"default_tensor must be one value of {values.dtype}")
+    return emit("Lookup", x, keys=keys, values=np.append(values, last.astype(values.dtype)))
 
 
 @composite("ai.onnx.ml.CategoryMapper")
@@ -160,7 +170,12 @@ def one_hot_shape(x: Tensor, *, cats_int64s: Integers, cats_strings: Strings, **
     return (*x.dims, len(categories))
 
 
-@operator("ai.onnx.ml.OneHotEncoder", shape=one_hot_shape, dtype=always(np.float32))
+@operator(
+    "ai.onnx.ml.OneHotEncoder",
+    shape=one_hot_shape,
+    dtype=always(np.float32),
+    takes=(REALS | Elements.STRINGS,),
+)
 def one_hot_encoder(
     x: Array, *, cats_int64s: Integers = (), cats_strings: Strings = (), zeros: int = 1
 ) -> Array:
@@ -178,23 +193,36 @@ def zip_map_type(x: Tensor, *, classlabels_int64s: Integers, classlabels_strings
     return np.float32
 
 
-@operator("ai.onnx.ml.ZipMap", dtype=zip_map_type, kind="sequence")
+@operator("ai.onnx.ml.ZipMap", dtype=zip_map_type, kind="sequence", takes=(REALS,))
 def zip_map(
     x: Array, *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
 ) -> list[dict[Any, float]]:
     labels = classlabels_strings or classlabels_int64s
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise ModelError(f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
     return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
 
 
 def map_values_shape(_: Tensor, *, keys: Array, **__: Any) -> Shape:
-    return 1, len(keys)
+    return 1, keys.size
 
 
 @operator("MapValues", shape=map_values_shape, dtype=lambda _, keys, dtype: dtype)
 def map_values(x: Mapping[Any, Any], *, keys: Array, dtype: DType) -> Array:
     """A row of a map's values for `keys`, with zeros or empty strings for those that it lacks."""
     absent = "" if dtype == np.object_ else 0
-    return np.array([[x.get(key, absent) for key in keys.tolist()]], dtype)
+    return _row([x.get(key, absent) for key in keys.ravel().tolist()], dtype)
+
+
+def _row(values: list[Any], dtype: DTypeLike) -> Array:
+    """A map's values are the caller's own objects, which nothing has checked yet."""
+    try:
+        row = np.array([values], dtype).reshape(1, len(values))
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ModelError(f"the map's values are not each one {np.dtype(dtype)}: {error}") from None
+    if row.dtype.hasobject and not all(isinstance(value, str) for value in values):
+        raise ModelError("the map's values must be strings")
+    return row
 
 
 @composite("ai.onnx.ml.DictVectorizer")
@@ -205,6 +233,8 @@ def dict_vectorizer(
 
 
 def cast_map_shape(_: Tensor, *, map_form: str, max_map: int, **__: Any) -> Shape:
+    if map_form == "SPARSE" and max_map > MAX_STRINGS:
+        raise ModelError(f"max_map is past the limit of {MAX_STRINGS:,}")
     return 1, unknown() if map_form == "DENSE" else max_map
 
 
@@ -221,5 +251,9 @@ def cast_map(
     map_form: Literal["DENSE", "SPARSE"] = "DENSE",
     max_map: int = 1,
 ) -> Array:
+    if not all(isinstance(key, Integral) for key in x):
+        raise ModelError("the map's keys must be integers")
     values = [x.get(key, 0) for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
-    return np.array([[*map(str if cast_to == "TO_STRING" else float, values)]], _CASTS[cast_to])
+    if cast_to == "TO_STRING":
+        return _row([*map(str, values)], object)
+    return _row(values, np.float64).astype(_CASTS[cast_to])

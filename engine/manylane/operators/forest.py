@@ -17,15 +17,23 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.definition import operator
-from manylane.operators.operands import expect_rank, float_type
+from manylane.operators.operands import expect_positive, expect_rank, float_type
 
 MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))
 _TESTS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
 _WALKS_AT_ONCE = 1 << 16
+_TABLES: dict[str, DTypeLike] = {
+    **dict.fromkeys(("roots", "children", "features", "member_branches"), np.int32),
+    **dict.fromkeys(("leaf_starts", "leaf_targets"), np.int32),
+    **dict.fromkeys(("thresholds", "member_values", "leaf_weights"), np.float64),
+    "modes": np.uint8,
+    "missing": bool,
+}
 
 
 def forest_shape(x: Tensor, *, features: Array, targets: int, **_: Any) -> Shape:
@@ -37,6 +45,11 @@ def forest_shape(x: Tensor, *, features: Array, targets: int, **_: Any) -> Shape
 
 def forest_type(x: Tensor, *, targets: int, **tables: Any) -> DType:
     """Checks the tables too, since a type rule runs once and a shape rule for every new shape."""
+    expect_positive(targets=targets)
+    for name, dtype in _TABLES.items():
+        table, rank = tables[name], 2 if name == "children" else 1
+        if table.dtype != dtype or table.ndim != rank:
+            raise ModelError(f"{name} must be an array of {np.dtype(dtype)} and of rank {rank}")
     branches, starts = len(tables["children"]), tables["leaf_starts"]
     weights, leaves = len(tables["leaf_weights"]), len(starts) - 1
     for name, length, low, end in (

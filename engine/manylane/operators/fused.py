@@ -10,6 +10,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
 from manylane.limits import MAX_WINDOW
+from manylane.operators.arguments import normalize_axis, require_integers
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.creation import FLOAT32
 from manylane.operators.operands import (
@@ -236,7 +237,7 @@ def simplified_layer_norm(
 
 
 def _inverse_rms(emit: Emitter, x: Tensor, axis: int, epsilon: float) -> Tensor:
-    axes = range(axis, x.rank if axis >= 0 else 0)
+    axes = [-1] if axis == -1 else range(normalize_axis(axis, x.rank), x.rank)
     mean_square = emit("ReduceMean", emit("Mul", x, x), list(axes))
     return emit("Reciprocal", emit("Sqrt", emit("Add", mean_square, float(epsilon))))
 
@@ -294,6 +295,7 @@ def embed_layer_norm(
     mask_index_type: Literal[0, 1] = 1,
 ) -> Results:
     expect_together(segment_ids=segments, segment_embedding=segment_table)
+    require_integers(mask)
     placed = emit("Gather", position_table, positions or emit.indices(tokens, 1))
     total = emit("Add", emit("Gather", word_table, tokens), placed)
     if segments is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from manylane.errors import UnsupportedError
 from manylane.graph import Tensor
+from manylane.operators.arguments import require_integers
 from manylane.operators.attention import (
     after,
     as_bias,
@@ -32,6 +33,7 @@ def _padding_bias(emit: Emitter, mask: Tensor | None, key: Tensor, penalty: floa
     """
     if mask is None:
         return None
+    require_integers(mask)
     if mask.rank == 4:
         raise UnsupportedError("an attention mask of rank 4")
     if len(expect_rank(mask, "the mask", 1, 2, 3)) > 1:

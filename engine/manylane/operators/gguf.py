@@ -11,7 +11,9 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
+from manylane.operators.arguments import require_family
 from manylane.operators.definition import operator
+from manylane.operators.elements import FLOATS
 from manylane.operators.operands import expect_shape
 
 _BLOCK = 32
@@ -43,7 +45,12 @@ def packed_shape(x: Tensor, *, format: str, shape: Sequence[int], **_: Any) -> S
     return tuple(shape)
 
 
-@operator("DequantizePacked", shape=packed_shape, dtype=lambda _, output_dtype, **__: output_dtype)
+def packed_type(x: Tensor, *, output_dtype: DType, **_: Any) -> DType:
+    require_family(output_dtype, FLOATS, "output_dtype")
+    return output_dtype
+
+
+@operator("DequantizePacked", shape=packed_shape, dtype=packed_type)
 def dequantize_packed(
     x: Array,
     *,

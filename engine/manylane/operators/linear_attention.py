@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
+from manylane.graph.dims import differ
 from manylane.operators.definition import operator
 from manylane.operators.operands import (
     divide_evenly,
+    expect_positive,
     expect_rank,
     expect_shape,
-    expect_stretches,
     float_type,
     shared_float_type,
 )
@@ -38,6 +39,7 @@ def linear_attention_shapes(
         raise ModelError(f"decay and beta are not given as update rule {update_rule!r} needs")
     batch, steps, hidden = expect_rank(query, "the query", 3)
     heads, output_heads = v_num_heads or kv_num_heads, v_num_heads or q_num_heads
+    expect_positive(heads=output_heads)
     for fewer in (q_num_heads, kv_num_heads):
         divide_evenly(output_heads, fewer, "the heads")
     key_size = divide_evenly(hidden, q_num_heads, "the query's features")
@@ -46,7 +48,16 @@ def linear_attention_shapes(
     expect_shape(key, "the key", batch, steps, kv_num_heads * key_size)
     expect_shape(value, "the value", batch, steps, heads * value_size)
     expect_shape(past, "past_state", batch, *state)
-    expect_stretches(beta, "beta", (batch, steps, heads))
+    expect_positive(head_size=key_size)
+    for gate, name, widths in (
+        (decay, "decay", (heads, heads * key_size)),
+        (beta, "beta", (1, heads)),
+    ):
+        if gate is not None:
+            width = expect_rank(gate, name, 3)[2]
+            expect_shape(gate, name, batch, steps, width)
+            if all(differ(width, each) for each in widths):
+                raise ModelError(f"{name} has {width} features, and must have one of {widths}")
     return [(batch, steps, output_heads * value_size), (batch, *state), (batch, steps, *state)]
 
 

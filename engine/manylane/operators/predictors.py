@@ -14,7 +14,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Tensor
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.definition import operator, same_shape
-from manylane.operators.operands import divide_evenly, float_type
+from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, float_type
 
 Transform: TypeAlias = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Floats: TypeAlias = Sequence[float]
@@ -29,10 +29,24 @@ def labels_of(integers: Integers, strings: Strings) -> Array:
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
+def table_of(values: Floats, what: str, *shape: int) -> Array:
+    if min(shape) < 0 or len(values) != math.prod(shape):
+        raise ModelError(f"it has {len(values)} {what}, and needs {' by '.join(map(str, shape))}")
+    return np.reshape(np.array(values, np.float64), shape)
+
+
 def as_rows(emit: Emitter, x: Tensor, dtype: DTypeLike = np.float32) -> Tensor:
-    """A matrix with a row for each sample. A vector is one sample."""
+    """A row for each sample. A vector is one sample."""
     x = emit.cast(x, dtype)
-    return emit("Unsqueeze", x, [0]) if x.shape is not None and x.rank == 1 else x
+    if x.shape is None:
+        return emit("Expand", x, [1, 1])
+    return emit("Unsqueeze", x, [0]) if x.rank == 1 else x
+
+
+def as_matrix(emit: Emitter, x: Tensor, dtype: DTypeLike = np.float32) -> Tensor:
+    if x.shape is not None:
+        expect_rank(x, "the input", 1, 2)
+    return as_rows(emit, x, dtype)
 
 
 def transformed(emit: Emitter, scores: Tensor, transform: str) -> Tensor:
@@ -71,9 +85,10 @@ def linear_scores(
     if x.shape and isinstance(features := x.shape[-1], int):
         # ONNX Runtime drops any surplus, and its own sample model has some.
         coefficients = coefficients[: count * features]
-    divide_evenly(len(coefficients), count, "the coefficients")
-    weights = np.array(coefficients, np.float32).reshape(count, -1).T.copy()
-    y = emit("MatMul", as_rows(emit, x), weights)
+    width = int(divide_evenly(len(coefficients), count, "the coefficients"))
+    expect_positive(features=width)
+    weights = np.array(coefficients, np.float32).reshape(count, width).T.copy()
+    y = emit("MatMul", as_matrix(emit, x), weights)
     return emit("Add", y, np.array(intercepts, np.float32)) if intercepts else y
 
 

@@ -7,19 +7,26 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Tensor
+from manylane.graph import Array, Shape, Tensor
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.definition import operator
-from manylane.operators.operands import divide_evenly, float_type
+from manylane.operators.operands import (
+    divide_evenly,
+    expect_positive,
+    expect_rank,
+    expect_shape,
+    float_type,
+)
 from manylane.operators.predictors import (
     Floats,
     Integers,
     Strings,
     Transform,
-    as_rows,
+    as_matrix,
     best_label,
     labels_of,
     linear_scores,
+    table_of,
     transformed,
     two_sided,
 )
@@ -31,10 +38,10 @@ def _decisions(
     emit: Emitter, x: Tensor, vectors: Floats, weights: Array, kernel: str, parameters: Floats
 ) -> Tensor:
     """Weighted sums of the kernel's values between each row and the support vectors."""
-    gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
-    divide_evenly(len(vectors), len(weights), "the support vectors' values")
+    gamma, offset, degree = table_of(parameters or [0] * 3, "kernel_params", 3).tolist()
+    width = int(divide_evenly(len(vectors), len(weights), "the support vectors' values"))
     # In float64, since distances are found as differences of large terms.
-    x, support = as_rows(emit, x, np.float64), np.reshape(vectors, (len(weights), -1))
+    x, support = as_matrix(emit, x, np.float64), np.reshape(vectors, (len(weights), width))
     y = emit("MatMul", x, support.T.copy())
     if kernel == "RBF":
         norms = emit("Add", emit("ReduceSumSquare", x, [1]), np.square(support).sum(1))
@@ -60,7 +67,7 @@ def svm_regressor(
     support_vectors: Floats = (),
 ) -> Tensor:
     if n_supports:
-        weights = np.reshape(coefficients, (n_supports, 1))
+        weights = table_of(coefficients, "coefficients", n_supports, 1)
         y = emit(
             "Add", _decisions(emit, x, support_vectors, weights, kernel_type, kernel_params), *rho
         )
@@ -93,12 +100,13 @@ def svm_classifier(
     if not any(vectors_per_class):
         scores = linear_scores(emit, x, coefficients, rho, classes)
         return best_label(emit, scores, labels), transformed(emit, scores, post_transform)
-    if len(vectors_per_class) != classes or 2 * len(rho) != classes * (classes - 1):
+    pairs = classes * (classes - 1) // 2
+    if len(vectors_per_class) != classes or min(vectors_per_class) < 0 or not 0 < len(rho) == pairs:
         raise ModelError(f"vectors_per_class and rho do not fit {classes} classes")
 
     # There is a decision for each pair of classes, made from the vectors of those two.
     first, second = np.triu_indices(classes, 1)
-    duals = np.reshape(coefficients, (classes - 1, sum(vectors_per_class))).T
+    duals = table_of(coefficients, "coefficients", classes - 1, sum(vectors_per_class)).T
     owner = np.repeat(np.arange(classes), vectors_per_class)[:, None]
     weights = duals[:, second - 1] * (owner == first) + duals[:, first] * (owner == second)
     scores = _decisions(emit, x, support_vectors, weights, kernel_type, kernel_params)
@@ -110,7 +118,10 @@ def svm_classifier(
         "Add", emit("MatMul", wins, ballots[first] - ballots[second]), ballots[second].sum(0)
     )
     if prob_a:
-        slopes, offsets = -np.array([prob_a, prob_b], np.float32)
+        slopes, offsets = (
+            -table_of(each, "prob_a or prob_b", pairs).astype(np.float32)
+            for each in (prob_a, prob_b)
+        )
         odds = emit("Sigmoid", emit("Add", emit("Mul", scores, slopes), offsets))
         scores = emit("PairwiseCoupling", odds, classes=classes)
     elif classes == 2:
@@ -118,7 +129,14 @@ def svm_classifier(
     return best_label(emit, votes, labels), transformed(emit, scores, post_transform)
 
 
-@operator("PairwiseCoupling", shape=lambda x, classes: (x.dims[0], classes), dtype=float_type)
+def coupling_shape(odds: Tensor, *, classes: int) -> Shape:
+    rows = expect_rank(odds, "the input", 2)[0]
+    expect_shape(odds, "the input", rows, classes * (classes - 1) // 2)
+    expect_positive(pairs=classes - 1)
+    return rows, classes
+
+
+@operator("PairwiseCoupling", shape=coupling_shape, dtype=float_type)
 def pairwise_coupling(odds: Array, *, classes: int) -> Array:
     """Class probabilities from those of each pair, by the second method of Wu, Lin and Weng (2004).
 

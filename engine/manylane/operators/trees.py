@@ -9,7 +9,8 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Tensor
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.composite import Emitter, Results, composite, integers
+from manylane.operators.elements import FLOATS, INTEGERS, family
 from manylane.operators.forest import MODES
 from manylane.operators.predictors import (
     Floats,
@@ -46,23 +47,30 @@ def tree_ensemble(
     nodes_missing_value_tracks_true: Integers = (),
     post_transform: Literal[0, 1, 2, 3, 4] = 0,
 ) -> Tensor:
-    children = np.array([nodes_falsenodeids, nodes_truenodeids], np.int32).T
-    is_leaf = np.array([nodes_falseleafs, nodes_trueleafs], bool).T
-    members = np.zeros(0) if membership_values is None else membership_values.astype(np.float64)
+    lists = nodes_falsenodeids, nodes_truenodeids, nodes_falseleafs, nodes_trueleafs
+    if len({*map(len, lists)}) > 1 or {nodes_modes.ndim, nodes_splits.ndim, leaf_weights.ndim} != {
+        1
+    }:
+        raise ModelError("the lists that describe its nodes differ in length")
+    children, is_leaf = integers(lists[:2], np.int32).T, np.array(lists[2:], bool).T
+    members = _numbers((), membership_values)
     ends_set = np.isnan(members)
-    owners = np.flatnonzero(nodes_modes == MODES.index("BRANCH_MEMBER")).astype(np.int32)
+    modes = _numbers((), nodes_modes).clip(-1, len(MODES)).astype(np.int8)
+    owners = np.flatnonzero(modes == MODES.index("BRANCH_MEMBER")).astype(np.int32)
+    if (sets := ends_set.cumsum()[~ends_set]).max(initial=-1) >= len(owners):
+        raise ModelError("membership_values has more sets than there are nodes to test them")
     tables = {
-        "roots": np.array(tree_roots, np.int32),
+        "roots": integers(tree_roots, np.int32),
         "children": np.ascontiguousarray(np.where(is_leaf, ~children, children)),
-        "features": np.array(nodes_featureids, np.int32),
-        "thresholds": nodes_splits.astype(np.float64),
-        "modes": nodes_modes.astype(np.uint8),
+        "features": integers(nodes_featureids, np.int32),
+        "thresholds": _numbers((), nodes_splits),
+        "modes": modes.astype(np.uint8),
         "missing": np.array(nodes_missing_value_tracks_true or [0] * len(children), bool),
-        "member_branches": owners[ends_set.cumsum()[~ends_set]],
+        "member_branches": owners[sets],
         "member_values": members[~ends_set],
         "leaf_starts": np.arange(len(leaf_targetids) + 1, dtype=np.int32),
-        "leaf_targets": np.array(leaf_targetids, np.int32),
-        "leaf_weights": leaf_weights.astype(np.float64),
+        "leaf_targets": integers(leaf_targetids, np.int32),
+        "leaf_weights": _numbers((), leaf_weights),
     }
     aggregate = ("AVERAGE", "SUM", "MIN", "MAX")[aggregate_function]
     scores = _scores(emit, x, tables, n_targets, aggregate)
@@ -148,6 +156,8 @@ def tree_classifier(
 
 
 def _numbers(listed: Floats, tensor: Array | None) -> Array:
+    if tensor is not None and family(tensor.dtype) not in (FLOATS, INTEGERS):
+        raise ModelError(f"one of its tables holds {tensor.dtype}, and must hold numbers")
     return np.array(listed if tensor is None else tensor, np.float64).ravel()
 
 
@@ -194,7 +204,9 @@ def _tables(
     per_weight = (leaf_trees, leaf_nodes, leaf_targets)
     if {*map(len, per_node)} != {len(thresholds)} or {*map(len, per_weight)} != {len(leaf_weights)}:
         raise ModelError("the lists that describe its nodes differ in length")
-    trees, ids, features, if_false, if_true, tracks, modes = np.array(per_node, np.int32)
+    if not nodes_modes:
+        raise ModelError("it has no nodes")
+    trees, ids, features, if_false, if_true, tracks, modes = integers(per_node, np.int32)
     branches = modes != codes["LEAF"]
     references = np.where(branches, branches.cumsum() - 1, -(~branches).cumsum()).astype(np.int32)
     keys = (trees.astype(np.int64) << 32) + ids
@@ -222,6 +234,6 @@ def _tables(
         "member_branches": np.zeros(0, np.int32),
         "member_values": np.zeros(0),
         "leaf_starts": leaf_starts.astype(np.int32),
-        "leaf_targets": np.array(leaf_targets, np.int32)[by_leaf],
+        "leaf_targets": integers(leaf_targets, np.int32)[by_leaf],
         "leaf_weights": leaf_weights[by_leaf],
     }

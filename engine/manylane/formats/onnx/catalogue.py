@@ -38,6 +38,15 @@ class Schema:
     def is_function(self) -> bool:
         return self.proto.has_function or self.proto.has_context_dependent_function
 
+    def check_attributes(self, node: NodeProto) -> None:
+        """A reference to a function's attribute has a type only once it is bound."""
+        for each in node.attribute:
+            if not each.ref_attr_name and each.type != self.attribute_types.get(
+                each.name, each.type
+            ):
+                name = f"{self.proto.name} {node.name!r}"
+                raise ModelError(f"{name}: attribute {each.name} has the wrong type")
+
     def check_kinds(self, inputs: Sequence[Tensor | None]) -> None:
         """Refuses a sequence in a slot for a tensor, and the like."""
         slots = itertools.chain(self.input_kinds, itertools.cycle(self.input_kinds[-1:]))

@@ -137,10 +137,11 @@ class Scope:
             return self._inline(function, proto, name, inputs)
         op, version = qualified_name(proto), opset_of(proto, self.opsets)
         schema, steps = find_schema(domain_of(proto), proto.op_type, version), upgrades(op, version)
+        if schema:
+            schema.check_attributes(proto)
+            schema.check_kinds(inputs)
         if op == "Constant":
             return [self._constant(proto)]
-        if schema:
-            schema.check_kinds(inputs)
         if not find_definition(op) and schema and schema.is_function:
             return self._inline(schema.function(proto, version, inputs), proto, name, inputs)
         outputs = [str(each) for each in proto.output]
@@ -166,16 +167,17 @@ class Scope:
         return node.finish()
 
     def _attributes(self, proto: NodeProto) -> dict[str, Any]:
-        values = {str(each.name): self.model.decoder.attribute(each) for each in proto.attribute}
+        with blame(f"{proto.op_type!s} {proto.name!r}", ModelError):
+            values = {str(a.name): self.model.decoder.attribute(a) for a in proto.attribute}
         return {name: value for name, value in values.items() if value is not None}
 
     def _constant(self, proto: NodeProto) -> Tensor:
-        with blame(f"Constant {proto.name!r}", ModelError):
-            if len(proto.attribute) != 1 or len(proto.output) != 1:
-                raise ModelError("it must have one attribute and one output")
-            ((key, value),) = self._attributes(proto).items()
-            dtype = _CONSTANT_TYPES.get(key.removeprefix("value_").removesuffix("s"))
-            return Tensor.constant(np.asarray(value, dtype), self.prefix + str(proto.output[0]))
+        attributes = self._attributes(proto)
+        if len(attributes) != 1 or len(proto.output) != 1:
+            raise ModelError(f"Constant {proto.name!r}: it must have one attribute and one output")
+        ((key, value),) = attributes.items()
+        dtype = _CONSTANT_TYPES.get(key.removeprefix("value_").removesuffix("s"))
+        return Tensor.constant(np.asarray(value, dtype), self.prefix + str(proto.output[0]))
 
     def _inline(
         self, function: FunctionProto, call: NodeProto, name: str, inputs: list[Tensor | None]

@@ -83,14 +83,14 @@ def _unsupported(node: NodeProto, version: int) -> Iterator[str]:
         if oldest and oldest.attribute_types != schema.attribute_types:
             yield f"operator {op} at opset {version} (opsets start at {OLDEST_OPSET})"
             return
+    if schema:
+        schema.check_attributes(node)
     given = {}
     for attribute in node.attribute:
         name = str(attribute.name)
         if schema and name not in schema.attribute_types:
             yield f"attribute {_printable(name)} of {op}"
         elif not attribute.ref_attr_name:
-            if schema and attribute.type != schema.attribute_types[name]:
-                raise ModelError(f"{op} {node.name!r}: attribute {name} has the wrong type")
             given[name] = _choice(attribute)
     if definition and not translated:
         for each in unsupported_attributes(definition, given):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -104,9 +104,9 @@ class Decoder:
             case AttributeProto.FLOATS:
                 return tuple(attribute.floats)
             case AttributeProto.STRING:
-                return attribute.s.decode()
+                return _text(attribute.s)
             case AttributeProto.STRINGS:
-                return tuple(text.decode() for text in attribute.strings)
+                return tuple(map(_text, attribute.strings))
             case AttributeProto.TENSOR:
                 return self.tensor(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
@@ -122,7 +122,7 @@ class Decoder:
         check_size(shape, dtype.itemsize)
         count = math.prod(shape)
         if dtype.kind == "O":
-            values = np.array([text.decode() for text in proto.string_data], object)
+            values = np.array([*map(_text, proto.string_data)], object)
         elif proto.data_location == TensorProto.EXTERNAL:
             values = _from_bytes(self._external(proto, _byte_count(dtype, count)), dtype, count)
         elif proto.HasField("raw_data"):
@@ -145,17 +145,18 @@ class Decoder:
         dense = (
             np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
         )
-        if len(indices) != values.size or (indices < 0).any():
+        bounds = (dense.size,) if indices.ndim == 1 else shape
+        places = indices[:, None] if indices.ndim == 1 else indices
+        fits = indices.dtype.kind == "i" and places.shape == (values.size, len(bounds))
+        if not (bounds and fits) or ((places < 0) | (places >= bounds)).any():
             raise ModelError("a sparse tensor's indices do not match its values")
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, shape)] = (
-            values
-        )
+        dense.reshape(bounds)[tuple(places.T)] = values.ravel()
         return dense
 
     def _external(self, proto: TensorProto, needed: int) -> memoryview:
         # Protobuf gives bytes for a name that is not UTF-8.
         entries = {str(entry.key): os.fsdecode(entry.value) for entry in proto.external_data}
-        location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
+        location, offset = entries.get("location", ""), _count(entries, "offset")
         if self._read_external is None:
             raise ModelError(
                 f"its data is in the external file {location!r}: load the model by path"
@@ -167,13 +168,27 @@ class Decoder:
             except ModelError as error:
                 raise ModelError(f"its external data is not available: {error}") from error
         file = self._files[name]
-        end = offset + (int(entries.get("length") or 0) or needed)
+        end = offset + (_count(entries, "length") or needed)
         if not 0 <= offset <= end <= len(file):
             cause = (
                 mistake(bytes(file[:512])) or f"is cut short: it has {len(file):,} of {end:,} bytes"
             )
             raise ModelError(f"the external data file {location!r} {cause}")
         return file[offset:end]
+
+
+def _text(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        raise ModelError(f"the string {raw!r:.80} is not UTF-8") from None
+
+
+def _count(entries: Mapping[str, str], key: str) -> int:
+    try:
+        return int(entries.get(key) or 0)
+    except ValueError:
+        raise ModelError(f"its external data has the {key} {entries[key]!r:.80}") from None
 
 
 def _byte_count(dtype: DType, count: int) -> int:
@@ -206,5 +221,7 @@ def _from_list(proto: TensorProto, dtype: DType, count: int) -> Array:
         return listed != 0
     if bit_width(dtype) in (2, 4):
         return _from_bytes(listed.astype(np.uint8).tobytes(), dtype, count)
+    if dtype.kind == "c" and listed.size % 2:
+        raise ModelError("its last complex number lacks an imaginary part")
     # An integer in the list holds the bits of one narrower element, be that a float.
     return (listed if listed.dtype.kind == "f" else listed.astype(f"u{dtype.itemsize}")).view(dtype)
