@@ -148,16 +148,16 @@ def _element_type(dtype: DTypeLike) -> DType:
 
 
 def _attribute(op: str, key: str, value: Any) -> Any:
+    """`value` as a model's file would have it."""
+    hint = OPERATORS[op].hints.get(key) if op in OPERATORS else None
     if key in _TYPE_ATTRIBUTES and value is not None:
         return _element_type(value)
-    if (
-        isinstance(value, np.ndarray)
-        and op in OPERATORS
-        and not fits(value, OPERATORS[op].hints.get(key))
-    ):
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not fits(value, hint)):
         value = value.tolist()
     if isinstance(value, list | tuple | range):
         return tuple(_attribute(op, key, each) for each in value)
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, int) and hint is not None and value.bit_length() > 64:
+        raise ModelError(f"attribute {key} does not fit 64 bits")
+    if isinstance(value, int) and hint in (float, float | None):
+        return float(value)
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from random import Random
 from unittest import mock
@@ -15,6 +16,7 @@ import pytest
 from onnx import helper
 
 import manylane as ml
+from tests.formats import node_suite
 from tests.runtime.helpers import info, model
 from tests.tflite.writer import Net, Op, Value, const, fed, options, write
 
@@ -73,6 +75,21 @@ def test_damaged_models_load_and_run_or_are_refused(make, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     tally = json.loads(result.stdout.partition("300 copies: ")[2].splitlines()[0])
     assert tally["ran"] > 30 and tally["refused at load"] > 30
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_damaged_node_cases_run_or_are_refused(bench):
+    rng, outcomes = Random(0), Counter()
+    with ml.Runtime(threads=1) as runtime:
+        for case in rng.sample(
+            [c for c in node_suite.cases() if len(c.model.graph.node) == 1], 500
+        ):
+            if (original := bench("originals").NodeCase(case)).size < 10_000:
+                data, feeds = original.damaged(rng)
+                outcomes[
+                    bench("fuzz").attempt(runtime, data, rng, feeds, backends=["reference"])
+                ] += 1
+    assert min(outcomes[each] for each in ("ran", "refused at load", "refused at run")) > 30
 
 
 def test_the_fuzzer_does_not_take_a_stray_exception_for_a_refusal(bench):

@@ -34,6 +34,8 @@ def make_layer(
         raise UnsupportedError(f"operator {op}")
     definition = OPERATORS[op]
     names = [f"{name}:{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
+    if not names:
+        raise ModelError(f"{op} {name!r}: it has 0 outputs")
     given = dict(attributes or {})
     if "output_count" in definition.defaults:
         given["output_count"] = len(names)
@@ -66,7 +68,7 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
         most = min(
             (len(each) for each in (shapes, dtypes) if isinstance(each, list)), default=count
         )
-        if not 0 < count <= most:
+        if count > most:
             raise ModelError(f"it has {count} outputs, and can have 1 to {most or 1}")
         for slot, tensor in enumerate(layer.outputs):
             tensor.dtype = np.dtype(_of_output(dtypes, slot))

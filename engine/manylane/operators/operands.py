@@ -10,6 +10,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
+from manylane.limits import MAX_WINDOW
 from manylane.operators.arguments import same_type
 
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)))
@@ -53,6 +54,8 @@ def expect_together(**inputs: Tensor | None) -> None:
 
 def divide_evenly(total: Dim, parts: Dim, what: str) -> Dim:
     """The size of each of `parts` equal parts."""
+    if isinstance(parts, int) and parts > MAX_WINDOW and total == 0:
+        raise ModelError(f"{what} (0) in {parts:,} parts is past the limit of {MAX_WINDOW:,}")
     if isinstance(parts, int) and (parts <= 0 or (isinstance(total, int) and total % parts)):
         raise ModelError(f"{what} ({total}) cannot be divided into {parts} equal parts")
     return total // parts
