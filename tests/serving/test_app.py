@@ -96,6 +96,10 @@ async def test_any_file_name_is_served(connect, folder):
         assert f"{name}/1" in await client.index()
         assert is_linear(await client.infer(quote(name)), 1)
     assert (await client.get("/metrics")).status_code == 200
+    write(folder / os.fsdecode(b"b\xe4d.onnx"), b"")
+    status, message = refusal(await client.infer(quote("b\\xe4d")))
+    assert status == 503 and "is empty" in message and str(folder) not in message
+    assert "b\\xe4d/1" in await client.index()
 
 
 async def test_names_and_links_stay_inside_the_folder(connect, folder, tmp_path):

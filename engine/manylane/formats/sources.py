@@ -64,7 +64,10 @@ def fetch(source: Source) -> Fetched:
         return Fetched(content, source, download_beside)
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source)).absolute()
-        return Fetched(read_file(path), os.fsdecode(source), partial(read_beside, path))
+        origin = (
+            os.fsdecode(source).encode(errors="backslashreplace").decode()
+        )  # a message must be text
+        return Fetched(read_file(path), origin, partial(read_beside, path))
     # Whoever holds a ModelProto has imported onnx already.
     if isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
         return Fetched(_serialize(source))
