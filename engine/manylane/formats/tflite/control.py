@@ -31,7 +31,7 @@ def if_(
         return inner.finish(parameters, inner.inline(index, parameters))
 
     branches = {"then_branch": branch(then_index), "else_branch": branch(else_index)}
-    count = len(emit.outputs)
+    count, condition = len(emit.outputs), emit.reshape(condition)
     return emit.several("If", count, condition, *inputs, captures=len(inputs), **branches)
 
 
