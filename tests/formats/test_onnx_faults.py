@@ -59,12 +59,15 @@ def test_an_offset_that_is_no_number():
         read_model(proto)
 
 
-def test_an_argument_of_the_wrong_type():
+def test_attributes_that_refer_to_arguments():
     text = """g (float[2] x) => (float[] y) { y = local.f <m = 3> (x) }
     <domain: "local", opset_import: ["" : 10]> f <m> (x) => (y) {
       y = Resize <mode: string = @m> (x, x) }"""
     with pytest.raises(ModelError, match="mode has the wrong type"):
         read_model(model(text, 10))
+    nested = text.replace("Resize", "local.h") + '<domain: "local"> h <mode> (x, s) => (x) {}'
+    with pytest.raises(ModelError, match="not UTF-8"):
+        read_model(model(nested, 10).SerializeToString().replace(b"mode", b"mod\xff"))
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,8 @@ def bind(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
     del bound.attribute[:]
     for attribute in node.attribute:
         value = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if not isinstance(attribute.name, str):  # protobuf reads such a name, and cannot write it
+            raise ModelError(f"the name of attribute {attribute.name!r} is not UTF-8")
         if value is not None:
             bound.attribute.append(value)
             bound.attribute[-1].name = attribute.name
