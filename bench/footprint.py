@@ -18,8 +18,9 @@ import structlog
 
 import manylane as ml
 from bench import models
-from manylane.execution import arena, plan
+from manylane.executable import layout
 from manylane.runtime.pages import trim_heap
+from manylane.vm.plan import Planner
 
 
 def private_bytes():
@@ -28,20 +29,27 @@ def private_bytes():
     return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def most_alive(buffers):
-    changes = sorted(
-        [(b.first, b.size) for b in buffers] + [(b.last + 0.5, -b.size) for b in buffers]
-    )
-    return max(itertools.accumulate(size for _, size in changes), default=0)
+def most_alive(blueprint, words):
+    """The most bytes of the arena that one step needs, counting buffers that it passes over."""
+    starts, lives = blueprint.steps[:, layout.STEP_PARAMETERS] // 8, {}
+    for when, position, _, buffer in blueprint.pointers.tolist():
+        if words[when] and blueprint.buffers[buffer, layout.STORAGE] == layout.ARENA:
+            step = starts.searchsorted(position, "right")
+            lives.setdefault(buffer, [step, step])[1] = step
+    changes = []
+    for buffer, (first, last) in lives.items():
+        size = int(words[blueprint.buffers[buffer, layout.SIZE]])
+        changes += (first, size), (last + 0.5, -size)
+    return max(itertools.accumulate(size for _, size in sorted(changes)), default=0)
 
 
 def measure(case):
-    arenas = [(0, 0)]
+    arenas, plan = [(0, 0)], Planner.plan
 
-    def lay_out(buffers):
-        offsets, size = arena.lay_out(buffers)
-        arenas.append((size, most_alive(buffers)))
-        return offsets, size
+    def plan_and_note(planner, arguments):
+        if made := plan(planner, arguments):
+            arenas.append((made.arena_bytes, most_alive(planner.blueprint, made._words)))
+        return made
 
     with ml.Runtime(threads=1) as warm:  # so that code and kernels do not count as the network's
         warm.load_blocking(case.file)
@@ -49,7 +57,7 @@ def measure(case):
     logger = structlog.wrap_logger(None, [capture])
     with (
         ml.Runtime(threads=1, logger=logger) as runtime,
-        mock.patch.object(plan, "lay_out", lay_out),
+        mock.patch.object(Planner, "plan", plan_and_note),
     ):
         before = private_bytes()
         network = runtime.load_blocking(case.file)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from manylane.backends.cpu import SUPPORTED_OPERATORS
+from manylane.backends.cpu.backend import SUPPORTED_OPERATORS
 from manylane.formats.onnx.catalogue import NEWEST_OPSETS, OLDEST_OPSET, find_schema
 from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.tflite.emitter import TRANSLATIONS

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from manylane.errors import ModelError, UsageError
+from manylane.faults import blame
 from manylane.graph import Dim, DType, Graph, Layer, Tensor, dims
 from manylane.limits import MAX_LAYERS
-from manylane.operators import OPERATORS, blame, make_layer
+from manylane.operators import OPERATORS, make_layer
 from manylane.operators.application import check_size
 from manylane.operators.elements import family
 from manylane.operators.signature import fits

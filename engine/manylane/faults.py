@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from manylane.errors import InternalError, ManylaneError, OverloadedError
+from manylane.errors import InternalError, ManylaneError, ModelError, OverloadedError
+from manylane.graph.dims import Unknown
 
 T = TypeVar("T")
 
@@ -49,6 +50,16 @@ def locating(where: object, *signals: type[Exception]) -> Iterator[None]:
         if isinstance(error, (ManylaneError, Foreign, *signals)):
             raise
         raise classify(where, error) from error
+
+
+@contextmanager
+def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
+    """Names the layer in a rule's or a meaning's refusal, which becomes `error_type`, or bug."""
+    with locating(layer, Unknown):
+        try:
+            yield
+        except ModelError as error:
+            raise error_type(f"{layer}: {error}") from error
 
 
 @contextmanager

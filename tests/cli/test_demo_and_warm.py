@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from manylane.backends.cpu.machine.kernel import Kernel
+from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.cli import demo
 from tests import zoo
 

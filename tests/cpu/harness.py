@@ -7,12 +7,16 @@ from unittest import mock
 
 import numpy as np
 
+from manylane.assembly import assemble
 from manylane.backends.registry import create_backends
-from manylane.execution import Crew, Program, arena, keep_aligned, plan, run_once
+from manylane.executable import layout
 from manylane.graph import Graph, Tensor
-from manylane.graph.dims import symbol
+from manylane.graph.dims import symbol, unknown
 from manylane.operators import make_layer
 from manylane.optimizer import optimize
+from manylane.vm import Crew, Program, keep_aligned, run_once
+from manylane.vm.plan import Planner
+from manylane.vm.segment import LinkedSegment
 
 PAGE = mmap.PAGESIZE
 _mprotect = ctypes.CDLL(None).mprotect
@@ -38,7 +42,10 @@ class Sketch:
         return add
 
 
-def program(build, inputs, backend, keep=keep_aligned, open_axes=(), precision="float32"):
+def program(
+    build, inputs, backend, keep=keep_aligned, open_axes=(), precision="float32", known_axes=None
+):
+    """With `known_axes`, the optimizer knows the shapes, and assembly only so many last axes."""
     tensors = [
         Tensor(
             f"x{i}",
@@ -52,10 +59,14 @@ def program(build, inputs, backend, keep=keep_aligned, open_axes=(), precision="
     graph = Graph(tensors, [outputs] if isinstance(outputs, Tensor) else [*outputs], sketch.layers)
     backends = create_backends([backend], precision)
     optimize(graph, backends)
-    return Program(graph, backends, keep)
+    for tensor in [*tensors, *[x for layer in graph.layers for x in layer.outputs]]:
+        if known_axes is not None and tensor.shape:
+            count = max(tensor.rank - known_axes, 0)
+            tensor.shape = (*[unknown() for _ in range(count)], *tensor.shape[count:])
+    return Program(*assemble(graph, backends, keep))
 
 
-def check(build, *inputs, tolerance=1e-5, steps=0, ops=None, **options):
+def check(build, *inputs, tolerance=1e-5, steps=0, ops=None, known_axes=0, **options):
     """`build(sketch, *tensors)` gives the outputs. Every layer must run on `cpu`.
 
     Floats agree to `tolerance` of the largest finite output, and integers within `steps`.
@@ -65,8 +76,12 @@ def check(build, *inputs, tolerance=1e-5, steps=0, ops=None, **options):
     compiled = program(build, inputs, "cpu", lambda a: guarded(a, align=64), **options)
     if ops is not None:
         assert [layer.op for layer in compiled.layers] == ops
-    for at_end in (True, False):
-        actual = run_guarded(compiled, inputs, at_end)
+    runs = [run_guarded(compiled, inputs, at_end) for at_end in (False, True)]
+    # Again with the dimensions left open, so that machine code does all the arranging.
+    opened = program(build, inputs, "cpu", known_axes=known_axes, **options)
+    assert opened.executable.body.keyed or len(opened.executable.body.blueprints) == 1
+    runs.insert(0, run_guarded(opened, inputs, True))
+    for actual in runs:
         for got, want in zip(actual, expected, strict=True):
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
             if want.dtype.kind == "f":
@@ -89,29 +104,35 @@ def guarded(array, at_end=True, align=1):
 
 def run_guarded(compiled, inputs, at_end):
     """Every input, output and intermediate tensor has its own guard pages, and starts as junk."""
-    arenas = []
+    arenas, plan = [], Planner.plan
 
-    def lay_out(buffers):
-        arenas.append(_Pages([buffer.size for buffer in buffers], at_end))
-        return dict(zip(buffers, arenas[-1].offsets, strict=True)), len(arenas)
+    def plan_apart(planner, arguments):
+        """Moves each buffer of the arena to pages of its own, by rewriting the tape's pointers."""
+        if made := plan(planner, arguments):
+            blueprint, words = planner.blueprint, made._words
+            sizes = words[blueprint.buffers[:, layout.SIZE]]
+            in_arena = blueprint.buffers[:, layout.STORAGE] == layout.ARENA
+            arenas.append(_Pages((sizes * in_arena).tolist(), at_end))
+            tape = words[planner.tape_offset // 8 :]
+            for when, position, offset, buffer in blueprint.pointers:
+                if words[when] and in_arena[buffer]:
+                    tape[position] = arenas[-1].address + arenas[-1].offsets[buffer] + words[offset]
+        return made
 
     def empty(shape, dtype):
         junk = np.full(int(np.prod(shape)) * dtype.itemsize, 0x7F, np.uint8)
         return guarded(junk.view(dtype).reshape(shape), at_end)
 
-    assert plan.lay_out is arena.lay_out
+    never_planned = property(lambda _: (None, None), lambda *_: None)
     lane = Crew(1).lanes[0]
     lane.memory[4 << 20 : 5 << 20] = b"\xff" * (1 << 20)
     with (
-        mock.patch.object(plan, "lay_out", lay_out),
-        mock.patch("manylane.execution.segment._MOST_PLANS", 1),
-        mock.patch("manylane.execution.segment.Segment.key", lambda *_: object()),
-        mock.patch(
-            "manylane.execution.run.np", mock.Mock(wraps=np, empty=empty, ndarray=np.ndarray)
-        ),
+        mock.patch.object(Planner, "plan", plan_apart),
+        mock.patch.object(LinkedSegment, "last", never_planned, create=True),
+        mock.patch("manylane.vm.run.np", mock.Mock(wraps=np, empty=empty, ndarray=np.ndarray)),
     ):
         run = compiled.start([guarded(x, at_end) for x in inputs])
-        assert run.advance(lane, mock.Mock(require=lambda n: arenas[n - 1].address), sys.maxsize)
+        assert run.advance(lane, mock.Mock(require=lambda _: 0), sys.maxsize)
     return run.outputs
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from manylane.backends.cpu.lowering.operations import TYPES
+from manylane.backends.cpu.ops.elementwise.translation import TYPES
 from manylane.errors import InputError
-from manylane.execution import run_once
 from manylane.operators import OPERATORS
+from manylane.vm import run_once
 from tests.cpu.cases import generators, random_shape, random_tensor
 from tests.cpu.harness import check, noise, program
 

@@ -11,7 +11,8 @@ def indices_into(rng, length, shape):
 
 
 def exact(op, x, indices, **attributes):
-    check(lambda g, x, i: getattr(g, op)(x, i, **attributes), x, indices, tolerance=0)
+    build = lambda g, x, i: getattr(g, op)(x, i, **attributes)  # noqa: E731
+    check(build, x, indices, tolerance=0, known_axes=int(op == "GatherND"))
 
 
 def test_random_gathers():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manylane.backends.cpu.machine.target import current_target
+from manylane.backends.cpu.isa import current_target
 from tests.cpu.harness import check, noise, program
 from tests.cpu.test_products import sizes, windows
 

@@ -42,13 +42,20 @@ def test_layer_and_rms_norm(shape):
             g.RMSNormalization(x, scale),
         ],
         noise(*shape) + np.linspace(0, 3, shape[-1], dtype=np.float32),
+        known_axes=1,
     )
 
 
 def test_layer_norm_over_several_axes_with_computed_weights():
     x = noise(4, 3, 11)
     x[0, 1, 2], x[2, 0, 0] = np.nan, np.inf
-    check(lambda g, *xs: g.LayerNormalization(*xs, axis=1), x, noise(3, 11), noise(1, 3, 11))
+    check(
+        lambda g, *xs: g.LayerNormalization(*xs, axis=1),
+        x,
+        noise(3, 11),
+        noise(1, 3, 11),
+        known_axes=3,
+    )
 
 
 def test_layer_norm_keeps_a_small_variance_beside_a_large_mean():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manylane.execution import run_once
+from manylane.vm import run_once
 from tests.cpu.harness import check, noise, program
 
 sizes = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 70])
@@ -152,7 +152,7 @@ def test_winograd_is_not_used_where_weights_would_more_than_double():
 def test_bfloat16_rounds_the_operands_only_where_the_cpu_has_the_product(vector_bits):
     import ml_dtypes
 
-    from manylane.backends.cpu.machine.target import current_target
+    from manylane.backends.cpu.isa import current_target
 
     x, weights = noise(1, 9, 9, 6), noise(64, 6, 3, 3)
 

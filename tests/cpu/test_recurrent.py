@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from manylane.errors import InputError
-from manylane.execution import run_once
+from manylane.vm import run_once
 from tests.cpu.harness import check, noise, program
 
 CELLS = [

@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 
 from manylane import ManylaneError
-from manylane.backends.cpu.machine import cache, kernel
-from manylane.backends.cpu.machine.child import Compiler
-from manylane.backends.cpu.machine.target import current_target
+from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.toolchain import cache, kernel
+from manylane.backends.cpu.toolchain.child import Compiler
 
 REQUEST = json.dumps(["copy.copy", {}])
 
@@ -49,8 +49,9 @@ def compiles(code, folder):
 
 def test_two_processes_fill_an_empty_cache_at_once(folder, compiles):
     script = (
-        "from manylane.backends.cpu.machine import kernel, target;"
-        "kernel.find_kernel(target.current_target(), 'copy.copy').load()"
+        "from manylane.backends.cpu import isa;"
+        "from manylane.backends.cpu.toolchain import kernel;"
+        "kernel.find_kernel(isa.current_target(), 'copy.copy').load()"
     )
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]
     assert [each.wait(120) for each in processes] == [0, 0]
@@ -100,7 +101,7 @@ def test_another_cpu_has_its_own_entries(compiles):
     assert [compiles(), compiles(other), compiles(), compiles(other)] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "machine.compiler", None])
+@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "compiler", "layout", None])
 def test_an_upgrade_finds_no_entry(module):
     def name():
         cache._sources_digest.cache_clear()
@@ -108,7 +109,7 @@ def test_an_upgrade_finds_no_entry(module):
 
     before = name()
     if module:
-        path = cache._path(module)
+        (path,) = [each for each in cache._SOURCES if each.endswith(f".{module}")]
         upgrade = mock.patch.dict(cache._SOURCES, {path: cache._SOURCES[path] + "# newer"})
     else:
         upgrade = mock.patch.object(cache, "_versions", lambda: ["99", "99"])
@@ -118,16 +119,22 @@ def test_an_upgrade_finds_no_entry(module):
 
 
 def test_the_digest_follows_every_import_of_every_kernel():
-    for path in Path(cache._path("kernels")).parent.glob("*.py"):
-        for module in cache._imported_by(path.stem):
-            source = cache._SOURCES[cache._path(module)]
-            followed = cache._IMPORT.findall(source)
-            assert source.count("manylane.backends.cpu") == len(followed) + (
-                module == "machine.compiler"  # which also imports the kernel, by name
-            ), module
-            assert all(
-                cache._path(each).stem != "__init__" or each == "vectors" for each in followed
-            )
+    """Only what decides no machine code may lie outside it."""
+    script = """
+import importlib, sys
+from manylane.backends.cpu.toolchain import cache, compiler
+before = set(sys.modules)
+for stem, module in cache.MODULES.items():
+    importlib.import_module(module)
+    new = {x for x in sys.modules.keys() - before if x.startswith("manylane")}
+    plain = {x for x in new if not hasattr(sys.modules[x], "__path__")}
+    assert plain <= cache._imported_by(stem), (stem, plain - cache._imported_by(stem))
+    for name in new:
+        del sys.modules[name]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    stems = [x.split(".") for x in cache._FILES if x.split(".")[-2] in ("kernels", "routines")]
+    assert len(cache.MODULES) == len(stems), "two modules of kernels have one name"
 
 
 def test_an_upgrade_under_a_running_process_is_refused(folder, compiles):

@@ -8,7 +8,7 @@ from onnx import helper
 
 from manylane import InputError, ModelError, Runtime, limits
 from manylane.backends.reference import ReferenceBackend
-from manylane.execution import run_once
+from manylane.vm import run_once
 from tests.cpu.harness import noise, program, run_guarded
 from tests.runtime.helpers import info, model
 
@@ -37,8 +37,7 @@ def test_too_many_kernels_are_refused_before_any_is_compiled():
         ]
 
     with (
-        mock.patch("manylane.execution.program.load_routines"),
-        mock.patch("manylane.backends.cpu.machine.kernel.Kernel.load") as load,
+        mock.patch("manylane.backends.cpu.toolchain.kernel.Kernel.load") as load,
         pytest.raises(ModelError, match=f"kernels, and the limit is {limits.MAX_KERNELS}"),
     ):
         program(build, [noise(1, 2, 1, 100)], "cpu")
@@ -46,7 +45,7 @@ def test_too_many_kernels_are_refused_before_any_is_compiled():
 
 
 def test_a_plan_has_a_limit_on_its_steps(monkeypatch):
-    monkeypatch.setattr("manylane.backends.cpu.tape.MAX_PLAN_STEPS", 10)
+    monkeypatch.setattr("manylane.backends.native.tape.MAX_PLAN_STEPS", 10)
     with pytest.raises(InputError, match="limit of 10 steps"):
         run(lambda g, x: g.TopK(x, [1], outputs=2), noise(100_000))
 
@@ -58,7 +57,7 @@ def test_a_plan_has_a_limit_on_its_inputs_and_outputs():
 
 def test_a_long_sequence_of_no_rows_plans_nothing():
     x = np.empty((1 << 29, 0, 1), FLOAT)
-    with mock.patch("manylane.backends.cpu.tape.Tape.emit", side_effect=[None] * 5):
+    with mock.patch("manylane.backends.native.tape.Tape.emit", side_effect=[None] * 5):
         (y,) = run(lambda g, x: g.RNN(x, noise(1, 1, 1), noise(1, 1, 1), hidden_size=1), x)
     assert y.shape == (1 << 29, 1, 0, 1)
 

@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from manylane.backends.cpu.machine import target
-from manylane.backends.cpu.machine.child import Compiler
-from manylane.backends.cpu.machine.target import Target
+from manylane.backends.cpu import backend, isa
+from manylane.backends.cpu.isa import Target
+from manylane.backends.cpu.toolchain.child import Compiler
 from tests.cpu.harness import noise, program
 
 AVX512 = "sse4.2 avx2 fma avx512f avx512bw avx512dq avx512vl avx512vnni avx512bf16"
@@ -20,7 +20,7 @@ NEOVERSE = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 4, 32, Fa
 WITH_ALL_TARGETS = """
 from llvmlite import binding
 from numba.core import codegen
-from manylane.backends.cpu.machine import compiler
+from manylane.backends.cpu.toolchain import compiler
 
 codegen.JITCPUCodegen.set_env = lambda *_: None  # it would generate code for this machine
 binding.initialize_all_targets()
@@ -73,9 +73,10 @@ def of_bytes(g, x):
 def test_products_compile(cpu, build, dtype, precision, instruction, listing):
     kernels = []
     with (
-        mock.patch.object(target, "_target", return_value=cpu),
-        mock.patch("manylane.execution.program.load_routines"),
-        mock.patch("manylane.execution.program.load_kernels", kernels.extend),
+        mock.patch.object(isa, "_target", return_value=cpu),
+        mock.patch.object(backend, "load_kernels", kernels.extend),
+        mock.patch("manylane.assembly.blocks._Assembler.trace"),
+        mock.patch("tests.cpu.harness.Program"),
     ):
         program(build, [noise(4, 16, dtype=dtype)], "cpu", precision=precision)
     (product,) = [each for each in kernels if each.name.startswith("product.")]
@@ -86,4 +87,4 @@ def test_products_compile(cpu, build, dtype, precision, instruction, listing):
 
 
 def test_the_tape_compiles_for_arm(listing):
-    assert re.search(r"^\t(ldar|ldaxr)\t", listing(NEOVERSE, "tape.advance", {}), re.M)
+    assert re.search(r"^\t(ldar|ldaxr)\t", listing(NEOVERSE, "walk.advance", {}), re.M)

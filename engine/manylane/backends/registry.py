@@ -32,7 +32,7 @@ def _create(name: object, precision: str) -> Backend:
     if name == "reference":
         return ReferenceBackend()
     if name == "cpu":
-        from manylane.backends.cpu import CpuBackend
+        from manylane.backends.cpu.backend import CpuBackend
 
         return CpuBackend(precision)
     return _from_entry_point(name)

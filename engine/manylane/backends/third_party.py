@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from manylane.backends.interface import Backend, Workload
+from manylane.backends.native.workload import NativeBackend
 from manylane.errors import ModelError
 from manylane.faults import foreign
 from manylane.graph import Layer
@@ -18,7 +19,7 @@ def is_built_in(backend: Backend) -> bool:
 def create_workload(backend: Backend, layer: Layer) -> Workload:
     inputs = [tensor.info if tensor else None for tensor in layer.inputs]
     outputs = [tensor.info for tensor in layer.outputs]
-    if is_built_in(backend):
+    if is_built_in(backend) or isinstance(backend, NativeBackend):
         return backend.create_workload(layer, inputs, outputs)
     with _third_party():
         return _third_party()(backend.create_workload(layer, inputs, outputs))

@@ -19,7 +19,7 @@ from manylane.profiling.report.totals import Row
 from manylane.profiling.text import Table, counted, size
 
 if TYPE_CHECKING:
-    from manylane.execution import Program
+    from manylane.vm import Program
 
 _RUN_SECONDS = 10
 
@@ -72,11 +72,12 @@ class Inspection:
         self._weight_bytes = 0
 
     def load(self, backend_names: Sequence[str], precision: str, signature: str | None) -> None:
+        from manylane.assembly import assemble
         from manylane.backends.registry import create_backends
-        from manylane.execution import Program
         from manylane.formats import fetch, read_model
         from manylane.formats.outline import outline
         from manylane.optimizer import optimize
+        from manylane.vm import Program
 
         backends = create_backends(backend_names, precision)
         fetched = None
@@ -85,7 +86,7 @@ class Inspection:
             graph = read_model(fetched, signature=signature)
             fallbacks = optimize(graph, backends)
             self.graph = graph
-            program = Program(graph, backends, self._keep)
+            program = Program(*assemble(graph, backends, self._keep))
         except (ModelError, UnsupportedError) as error:
             self.result["error"] = str(error)
             if fetched is not None and (found := outline(fetched)):
@@ -98,7 +99,7 @@ class Inspection:
         self.result["memory"] = {"weight_bytes": self._weight_bytes} | self._working_memory(program)
 
     def _keep(self, array: Array) -> Array:
-        from manylane.execution import keep_aligned
+        from manylane.vm import keep_aligned
 
         self._weight_bytes += array.nbytes
         return keep_aligned(array)
@@ -118,8 +119,8 @@ class Inspection:
 
     def _working_memory(self, program: Program) -> Row:
         """Measured by a run, since some sizes depend on data."""
-        from manylane.execution import Crew
-        from manylane.execution.standalone import PlainArena
+        from manylane.vm import Crew
+        from manylane.vm.standalone import PlainArena
 
         class MeasuredArena(PlainArena):
             most = 0

@@ -1,7 +1,8 @@
 """Dimensions that are not known until a request arrives.
 
 A `Dim` is an `int` or a polynomial over symbols, so one shape rule serves the optimizer (with
-symbols) and the planner (with numbers). Equality is structural: `a == b` means "provably equal",
+symbols) and the planner (with the words of `tracing`, which pass for ints).
+ Equality is structural: `a == b` means "provably equal",
 and `a != b` only "not provably equal". A question that symbols cannot answer raises `Unknown`.
 """
 
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from manylane import tracing
 from manylane.errors import ModelError
 
 _MAX_WEIGHT = 200
@@ -142,14 +144,14 @@ def unknown(label: str | None = None) -> Dim:
 
 def minimum(a: Dim, b: Dim) -> Dim:
     try:
-        return min(a, b)
+        return tracing.minimum(a, b)
     except Unknown:
         return _commutative("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     try:
-        return max(a, b)
+        return tracing.maximum(a, b)
     except Unknown:
         return _commutative("max", a, b)
 
@@ -167,13 +169,12 @@ def broadcast(*shapes: Shape) -> Shape:
     """The shape that NumPy's broadcasting gives."""
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape != result:
-            pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
-            try:
-                result = tuple(itertools.starmap(_broadcast, pairs))[::-1]
-            except ModelError:
-                listed = " and ".join(str(list(each)) for each in shapes)
-                raise ModelError(f"shapes {listed} do not broadcast") from None
+        pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
+        try:
+            result = tuple(itertools.starmap(_broadcast, pairs))[::-1]
+        except ModelError:
+            listed = " and ".join(str(list(each)) for each in shapes)
+            raise ModelError(f"shapes {listed} do not broadcast") from None
     return result
 
 
@@ -263,20 +264,26 @@ def _nonnegative_atom(atom: _Atom) -> bool:
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        if (a != b) & (a != 1) & (b != 1):
+            raise ModelError(f"dimensions {a} and {b} do not broadcast")
+        if tracing.is_word(a):
+            a, b = b, a
+        return tracing.where(a == 1, b, a)
     if a == b or b == 1:
         return a
     if a == 1:
         return b
     if isinstance(a, Expr) and isinstance(b, Expr):
         return _commutative("broadcast", a, b)
-    if isinstance(a, Expr) or isinstance(b, Expr):
-        return b if isinstance(a, Expr) else a
-    raise ModelError(f"dimensions {a} and {b} do not broadcast")
+    return b if isinstance(a, Expr) else a
 
 
 def _divide(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise ModelError("a dimension is divided by zero")
+    if not isinstance(dividend, Expr) and not isinstance(divisor, Expr):
+        return dividend // divisor
     if dividend == divisor:
         return 1
     if len(_terms(divisor)) == 1:

@@ -45,7 +45,7 @@ from manylane.operators import (  # noqa: F401
     tflite,
     trees,
 )
-from manylane.operators.application import blame, compute, infer, make_layer, output_shapes
+from manylane.operators.application import compute, infer, make_layer, output_shapes
 from manylane.operators.definition import OPERATORS, Operator
 
-__all__ = ["OPERATORS", "Operator", "blame", "compute", "infer", "make_layer", "output_shapes"]
+__all__ = ["OPERATORS", "Operator", "compute", "infer", "make_layer", "output_shapes"]

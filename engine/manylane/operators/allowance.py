@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterable
 
 from manylane.errors import ModelError
+from manylane.faults import blame
 from manylane.graph import Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS
-from manylane.operators.application import blame, compute
+from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
 
 _WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from manylane.errors import ManylaneError, ModelError, UnsupportedError
-from manylane.faults import locating
+from manylane.errors import ModelError, UnsupportedError
+from manylane.faults import blame
 from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
@@ -169,13 +169,3 @@ def _check_outputs(
 def _of_output(answers: Any, slot: int) -> Any:
     """A type or kind rule gives one answer for all outputs, or a list."""
     return answers[slot] if isinstance(answers, list) else answers
-
-
-@contextmanager
-def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
-    """Names the layer in a rule's or a meaning's refusal, which becomes `error_type`, or bug."""
-    with locating(layer, Unknown):
-        try:
-            yield
-        except ModelError as error:
-            raise error_type(f"{layer}: {error}") from error

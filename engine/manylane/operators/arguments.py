@@ -43,9 +43,9 @@ def scalar(tensor: Tensor) -> Any:
 
 def whole(value: float, role: str) -> int:
     """`value` without its fraction."""
-    if not math.isfinite(value):
+    if not abs(value) < math.inf:
         raise ModelError(f"{role} is {value}, and must be finite")
-    return int(value)
+    return math.trunc(value)
 
 
 def require_scalar(tensor: Tensor | None, role: str) -> None:

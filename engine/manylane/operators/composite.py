@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError, UnsupportedError
+from manylane.faults import blame
 from manylane.graph import Array, Layer, Tensor, Unknown
-from manylane.operators.application import blame, compute, make_layer
+from manylane.operators.application import compute, make_layer
 from manylane.operators.definition import OPERATORS, Meaning, Operator
 from manylane.operators.elements import REALS, Elements, family
 from manylane.operators.foresight import Foresight

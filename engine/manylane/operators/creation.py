@@ -20,7 +20,6 @@ from manylane.operators.arguments import (
     same_type,
     scalar,
     whole,
-    widen,
 )
 from manylane.operators.definition import operator
 from manylane.operators.elements import (
@@ -29,6 +28,7 @@ from manylane.operators.elements import (
     QUANTIZED,
     REALS,
 )
+from manylane.tracing import single
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -55,10 +55,10 @@ def range_shape(start: Tensor, limit: Tensor, delta: Tensor, **_: Any) -> Shape:
         raise ModelError("the step is zero")
     if is_float(start.dtype):
         # Subtracting in the tensors' own precision is what exporters count on.
-        distance = widen(limit.array.reshape(())) - widen(start.array.reshape(()))
-        if not math.isfinite(steps := float(distance) / float(step)):
+        distance = last - first if start.dtype == np.float64 else single(last - first)
+        if not abs(steps := distance / step) < math.inf:
             raise ModelError(f"there is no range from {first} to {last} in steps of {step}")
-        return (max(math.ceil(steps), 0),)
+        return (maximum(math.ceil(steps), 0),)
     count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
     return (maximum(count, 0),)
 

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Dim, DType, Shape, Tensor
+from manylane.graph import Array, Dim, DType, Shape, Tensor, Unknown
 from manylane.graph.dims import unknown
 from manylane.limits import MAX_RESIZE_TAPS
-from manylane.operators.arguments import normalize_axes, require_family, whole, widen
+from manylane.operators.arguments import constants, normalize_axes, require_family, whole, widen
 from manylane.operators.definition import operator
 from manylane.operators.elements import (
     ANYTHING,
@@ -22,6 +22,7 @@ from manylane.operators.elements import (
     REALS,
 )
 from manylane.operators.operands import along
+from manylane.tracing import is_word, minimum, single, surely, where
 
 
 class Sampling(NamedTuple):
@@ -37,46 +38,67 @@ class Sampling(NamedTuple):
     outside: Array
 
 
-class _Stretch(NamedTuple):
-    """An axis of `size` becomes `length` long. Its scale is `above / below`, to stay exact."""
+class Stretching(NamedTuple):
+    """An axis of `size` becomes `length` long. Its scale is `above / below`, to stay exact.
+
+    `start` and `end` are the part of it that is cropped.
+    """
 
     axis: int
     size: Any
     length: Any
     above: Any
     below: Any
+    start: float = 0.0
+    end: float = 1.0
+
+    @property
+    def is_unchanged(self) -> bool:
+        return (self.start, self.end) == (0, 1) and self.above == self.below
 
 
-def samplings(
-    shape: tuple[int, ...],
-    roi: Array | None = None,
-    scales: Array | None = None,
-    sizes: Array | None = None,
+def changing_axes(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
     **attributes: Any,
-) -> list[Sampling]:
-    """How each axis that changes is sampled, given all of a Resize layer's attributes."""
-    stretches = _stretches(
-        shape, scales, [] if sizes is None else sizes.ravel().tolist(), **attributes
-    )
-    transformation = attributes["coordinate_transformation_mode"]
-    crops = transformation == "tf_crop_and_resize"
-    bounds = [[0.0, 1.0]] * len(stretches)
-    if crops and roi is not None and roi.size:
-        if roi.size != 2 * len(stretches) or not np.isfinite(widen(roi)).all():
+) -> list[Stretching]:
+    """The axes that may change, given all of a Resize layer's attributes."""
+    stretches = _stretches(x.dims, scales, sizes, **attributes)
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" and roi and roi.size:
+        if roi.size != 2 * len(stretches) or not np.isfinite(widen(roi.array)).all():
             raise ModelError(f"roi must be {2 * len(stretches)} finite numbers, two for each axis")
-        bounds = widen(roi).reshape(2, len(stretches)).T.tolist()
-    found = []
-    for stretch, (start, end) in zip(stretches, bounds, strict=True):
-        if stretch.above == stretch.below and (start, end) == (0, 1):
-            continue
-        _check_taps(stretch, **attributes)
-        source = _source_coordinates(stretch, transformation, start, end)
-        indices, weights = _taps(source, stretch, **attributes)
-        indices = np.clip(indices, 0, stretch.size - 1).astype(np.int64)
-        outside = crops & ~((source >= 0) & (source <= stretch.size - 1))
-        indices[outside] = 0
-        found.append(Sampling(stretch.axis, indices, weights, outside))
-    return found
+        bounds = zip(stretches, *widen(roi.array).reshape(2, -1).tolist(), strict=True)
+        stretches = [each._replace(start=start, end=end) for each, start, end in bounds]
+    stretches = [each for each in stretches if not surely(each.is_unchanged)]
+    for each in stretches:
+        taps = each.length * reach(each, attributes["mode"], attributes["antialias"])[1]
+        if taps > MAX_RESIZE_TAPS:
+            raise ModelError(
+                f"axis {each.axis} needs {taps:,} taps, and the limit is {MAX_RESIZE_TAPS:,}"
+            )
+    return stretches
+
+
+def reach(stretch: Stretching, mode: str, antialias: int) -> tuple[float, int]:
+    """How much antialiasing flattens the filter, and the taps that it then has."""
+    if mode == "nearest" or not antialias:
+        return 1.0, {"nearest": 1, "linear": 2, "cubic": 4}[mode]
+    scale = stretch.above / where(stretch.length, stretch.below, 1)
+    squeeze = where(stretch.length, minimum(scale, 1.0), 1.0)
+    return squeeze, 2 * math.ceil((1 if mode == "linear" else 2) / squeeze)
+
+
+def _sampling(stretch: Stretching, **attributes: Any) -> Sampling:
+    transformation = attributes["coordinate_transformation_mode"]
+    source = _source_coordinates(stretch, transformation)
+    indices, weights = _taps(source, stretch, **attributes)
+    indices = np.clip(indices, 0, stretch.size - 1).astype(np.int64)
+    is_inside = (source >= 0) & (source <= stretch.size - 1)
+    outside = (transformation == "tf_crop_and_resize") & ~is_inside
+    indices[outside] = 0
+    return Sampling(stretch.axis, indices, weights, outside)
 
 
 def resize_shape(
@@ -86,11 +108,9 @@ def resize_shape(
     sizes: Tensor | None = None,
     **attributes: Any,
 ) -> Shape:
-    factors = None if scales is None or scales.size == 0 else scales.array
-    lengths = [] if sizes is None or sizes.size == 0 else sizes.ints()
     shape = list(x.dims)
-    for stretch in _stretches(x.dims, factors, lengths, **attributes):
-        if stretch.size == 0 and isinstance(stretch.length, int) and stretch.length:
+    for stretch in _stretches(x.dims, scales, sizes, **attributes):
+        if isinstance(stretch.length, int) and (stretch.size == 0) & (stretch.length != 0):
             raise ModelError(f"axis {stretch.axis} is empty, and cannot be enlarged")
         shape[stretch.axis] = stretch.length
     return tuple(shape)
@@ -135,7 +155,9 @@ def resize(
         "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
     ] = "round_prefer_floor",
 ) -> Array:
-    plan = samplings(x.shape, **locals())
+    attributes = dict(locals())
+    inputs = constants(*map(attributes.pop, ("x", "roi", "scales", "sizes")))
+    plan = [_sampling(each, **attributes) for each in changing_axes(*inputs, **attributes)]
     if mode == "nearest":
         y = x
         for sampling in plan:
@@ -171,24 +193,24 @@ def _interpolate(x: Array, sampling: Sampling) -> Array:
 
 def _stretches(
     shape: Shape,
-    scales: Array | None,
-    sizes: list[Dim],
+    scales: Tensor | None,
+    target: Tensor | None,
     *,
     axes: Sequence[int] | None,
     keep_aspect_ratio_policy: str,
     **_: Any,
-) -> list[_Stretch]:
+) -> list[Stretching]:
     chosen = list(normalize_axes(axes or range(len(shape)), len(shape)))
-    factors = [] if scales is None else scales.ravel().tolist()
+    factors, sizes = ([] if x is None or x.size == 0 else x.ints() for x in (scales, target))
     if bool(factors) == bool(sizes) or len(factors or sizes) != len(chosen):
         raise ModelError(f"it needs either scales or sizes, one for each of the axes {chosen}")
     if factors:
         return [
-            _Stretch(axis, shape[axis], _scaled(shape[axis], factor), factor, 1)
+            Stretching(axis, shape[axis], _scaled(shape[axis], factor), factor, 1)
             for axis, factor in zip(chosen, factors, strict=True)
         ]
     stretches = [
-        _Stretch(axis, shape[axis], length, length, shape[axis])
+        Stretching(axis, shape[axis], length, length, shape[axis])
         for axis, length in zip(chosen, sizes, strict=True)
     ]
     if keep_aspect_ratio_policy == "stretch":
@@ -196,27 +218,33 @@ def _stretches(
     if any(each.size == 0 for each in stretches):
         raise ModelError(f"shape {list(shape)} is empty, and has no aspect ratio to keep")
     pick = min if keep_aspect_ratio_policy == "not_larger" else max
-    *_rest, above, below = pick(stretches, key=lambda each: int(each.above) / int(each.below))
+    above, below = pick(stretches, key=_ratio)[3:5]
     return [
-        _Stretch(axis, size, (2 * size * above + below) // (2 * below), above, below)
+        Stretching(axis, size, (2 * size * above + below) // (2 * below), above, below)
         for axis, size, *_rest in stretches
     ]
 
 
-def _scaled(size: Dim, factor: float) -> Dim:
-    if not 0 < factor < math.inf:
+def _ratio(stretch: Stretching) -> float:
+    if not isinstance(stretch.above, int) or not isinstance(stretch.below, int):
+        raise Unknown
+    return stretch.above / stretch.below
+
+
+def _scaled(size: Dim, factor: Any) -> Dim:
+    if not (factor > 0) & (factor < math.inf):
         raise ModelError(f"scale {factor} is not a positive number")
-    above, below = factor.as_integer_ratio()
-    if below <= 256:
-        return size * above // below
+    if not is_word(factor) and (ratio := factor.as_integer_ratio())[1] <= 256:
+        return size * ratio[0] // ratio[1]
+    if not isinstance(size, int):
+        return unknown()
     # In float32, as exporters reckon: 10 * 0.7 is 7, although that float32 is less than 0.7.
-    return (
-        whole(np.float32(size * factor).item(), "a length") if isinstance(size, int) else unknown()
-    )
+    is_simple = math.floor(factor * 256) == factor * 256
+    return whole(where(is_simple, size * factor, single(size * factor)), "a length")
 
 
-def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) -> Array:
-    _, size, length, above, below = stretch
+def _source_coordinates(stretch: Stretching, mode: str) -> Array:
+    _, size, length, above, below, start, end = stretch
     index = np.arange(length, dtype=np.float64)
     if not length:
         return index
@@ -236,23 +264,9 @@ def _source_coordinates(stretch: _Stretch, mode: str, start: float, end: float) 
     return centres - 0.5
 
 
-def _reach(stretch: _Stretch, mode: str, antialias: int) -> tuple[float, int]:
-    """How much antialiasing flattens the filter, and the taps that it then has on each side."""
-    squeeze = min(stretch.above / stretch.below, 1) if antialias and stretch.length else 1
-    return squeeze, math.ceil((1 if mode == "linear" else 2) / squeeze)
-
-
-def _check_taps(stretch: _Stretch, *, mode: str, antialias: int, **_: Any) -> None:
-    taps = stretch.length * (1 if mode == "nearest" else 2 * _reach(stretch, mode, antialias)[1])
-    if taps > MAX_RESIZE_TAPS:
-        raise ModelError(
-            f"axis {stretch.axis} needs {taps:,} taps, and the limit is {MAX_RESIZE_TAPS:,}"
-        )
-
-
 def _taps(
     source: Array,
-    stretch: _Stretch,
+    stretch: Stretching,
     *,
     mode: str,
     nearest_mode: str,
@@ -268,8 +282,8 @@ def _taps(
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(nearest_mode, 0)
         to_whole = np.ceil if nearest_mode in ("ceil", "round_prefer_floor") else np.floor
         return to_whole(source + shift), np.ones(source.shape)
-    squeeze, reach = _reach(stretch, mode, antialias)
-    indices = np.floor(source) + np.arange(1 - reach, reach + 1)
+    squeeze, taps = reach(stretch, mode, antialias)
+    indices = np.floor(source) + np.arange(1 - taps // 2, taps // 2 + 1)
     distance = np.abs(indices - source) * squeeze
     linear = mode == "linear"
     weights = np.maximum(1 - distance, 0) if linear else cubic_weight(distance, cubic_coeff_a)

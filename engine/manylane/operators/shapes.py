@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Dim, Shape, Tensor, Value
+from manylane.graph import Array, Dim, Shape, Tensor, Unknown, Value
 from manylane.graph.dims import differ, maximum, nonnegative, unknown, vanishes_with
 from manylane.operators.arguments import (
     constants,
@@ -98,7 +98,9 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 def squeeze_shape(x: Tensor, axes: Tensor | None = None) -> Shape:
     if axes is None:
-        return tuple(dim for dim in x.dims if int(dim) != 1)
+        if not all(isinstance(dim, int) for dim in x.dims):
+            raise Unknown
+        return tuple(dim for dim in x.dims if dim != 1)
     dropped = {normalize_axis(axis, x.rank) for axis in axes.ints()}
     for axis in dropped:
         if differ(x.dims[axis], 1):

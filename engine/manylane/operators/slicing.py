@@ -21,11 +21,13 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
+from manylane.tracing import surely, where
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 _FAR = 2**31 - 1
 """Exporters write "to the end" as the largest int32 or int64."""
+_LONGEST_STEP = 1 << 40  # a longer one takes no fewer elements, and sums with it would overflow
 
 
 class Span(NamedTuple):
@@ -49,6 +51,7 @@ def slice_spans(
     strides = [1] * len(firsts) if steps is None else [int(step) for step in steps.ints()]
     if not len(firsts) == len(lasts) == len(chosen) == len(strides):
         raise ModelError("starts, ends, axes and steps have different lengths")
+    strides = [min(max(step, -_LONGEST_STEP), _LONGEST_STEP) for step in strides]
     if 0 in strides:
         raise ModelError("a step is zero")
     spans = [Span(0, 1, dim) for dim in dims]
@@ -67,16 +70,16 @@ def _span(size: Dim, start: Dim, end: Dim, step: int) -> Span:
     else:
         start, end = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
         length = minimum(ceil_div(start - end, -step), size)
-    if start != 0 or step < 0:
+    if step < 0 or not surely(start == 0):
         length = maximum(length, 0)
     # With at most one index the step is moot, and a huge one would overflow a kernel's stride.
-    return Span(0 if length == 0 else start, 1 if length in (0, 1) else step, length)
+    return Span(where(length == 0, 0, start), where((length == 0) | (length == 1), 1, step), length)
 
 
 def _position(index: Dim, size: Dim, lowest: int, highest: Dim) -> Dim:
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= _FAR:
         return highest if index > 0 else lowest
-    return maximum(index + size, lowest) if index < 0 else minimum(index, highest)
+    return where(index < 0, maximum(index + size, lowest), minimum(index, highest))
 
 
 def slice_shape(*inputs: Any) -> Shape:
@@ -183,9 +186,8 @@ def pad_widths(x: Tensor, pads: Tensor, axes: Tensor | None = None) -> list[tupl
     for position, axis in enumerate(chosen):
         size, before, after = x.dims[axis], amounts[position], amounts[position + len(chosen)]
         kept = size + minimum(before, 0) + minimum(after, 0)
-        if isinstance(kept, int) and kept < 0:  # the crop reaches into the other side's padding
-            before, after = -size, size + before + after
-        widths[axis] = (before, after)
+        overruns = isinstance(kept, int) and kept < 0  # into the other side's padding
+        widths[axis] = where(overruns, (-size, size + before + after), (before, after))
     return widths
 
 
@@ -204,7 +206,7 @@ def pad_shape(
         kept = size + minimum(before, 0) + minimum(after, 0)
         if isinstance(kept, int) and kept < 0:
             raise ModelError(f"pads of {pads.ints()} crop more than shape {list(x.dims)} has")
-        if kept == 0 and differ(dims[-1], 0) and mode != "constant":
+        if mode != "constant" and isinstance(dims[-1], int) and (kept == 0) & (dims[-1] != 0):
             raise ModelError(f"an axis without elements cannot be padded in {mode} mode")
     return tuple(dims)
 

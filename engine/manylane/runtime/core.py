@@ -109,7 +109,7 @@ class Core:
             self._host.join()
 
     def _start(self) -> None:
-        from manylane.execution import Crew
+        from manylane.vm import Crew
 
         self.pool = Pool(Crew(self.threads).lanes)
         self.express = ExpressLane(self.pool, self.memory)

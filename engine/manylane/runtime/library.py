@@ -16,9 +16,9 @@ from manylane.runtime.ports import Ports
 from manylane.runtime.weights import Weights, WeightStore
 
 if TYPE_CHECKING:
-    from manylane.execution import Program
     from manylane.formats import Fetched
     from manylane.optimizer import Fallback
+    from manylane.vm import Program
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -79,11 +79,12 @@ class Library:
         self, source: Fetched, properties: Properties, weights: Weights, key: Hashable
     ) -> tuple[Model, Profiler]:
         # Imported here, on a thread of the runtime's, since they take most of a second.
+        from manylane.assembly import assemble
         from manylane.backends.registry import create_backends
-        from manylane.execution import Program
         from manylane.formats import read_model
         from manylane.operators.custom import is_custom
         from manylane.optimizer import optimize
+        from manylane.vm import Program
 
         backends = create_backends(properties.backends, properties.precision)
         graph = read_model(source, signature=properties.signature)
@@ -95,9 +96,10 @@ class Library:
         )
         keep = partial(self._store.keep, weights)
         callback = properties.debug_callback
-        program = Program(graph, backends, keep, None if callback is None else foreign()(callback))
-        ports = Ports(program.inputs, program.outputs, program.aliases)
-        is_native = callback is None and program.is_native
+        assembly = assemble(graph, backends, keep, layer_by_layer=callback is not None)
+        program = Program(*assembly, None if callback is None else foreign()(callback))
+        ports = Ports(program.inputs, program.outputs, graph.aliases)
+        is_native = callback is None and assembly.executable.is_native
         return Model(program, ports, graph.name, fallbacks, is_native, key), profiler
 
 

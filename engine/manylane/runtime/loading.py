@@ -27,7 +27,7 @@ T = TypeVar("T")
 def load_version(core: Core, source: Any, properties: Properties, old: Version | None) -> Version:
     """A version that is ready to serve. It carries on the identity of `old`, if there is one."""
     if properties.profiling and core.events.wants("info"):
-        from manylane.backends.cpu import machine_limits
+        from manylane.backends.cpu.calibration import machine_limits
 
         core.events.machine_limits = machine_limits()
     model, weights, profiler = core.library.open(source, properties)

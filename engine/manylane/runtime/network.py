@@ -281,7 +281,7 @@ class Network:
         program = version.model.program
         self._inputs, self._outputs = tuple(program.inputs), tuple(program.outputs)
         self._layers = tuple(program.layers)
-        self._metadata = MappingProxyType(program.metadata)
+        self._metadata = MappingProxyType(program.executable.metadata)
         self._version = version
 
     def _begin_replace(self, source: Any) -> Chore[Version]:

@@ -21,11 +21,11 @@ from manylane.runtime.outputs import Outputs
 from manylane_workers import Cancelled, Job, Progress, Queue, QueueFull, Slot, TimedOut
 
 if TYPE_CHECKING:
-    from manylane.execution import Run
     from manylane.runtime.core import Core
     from manylane.runtime.handles import WorkingMemory
     from manylane.runtime.ports import Ports
     from manylane.runtime.version import TenantState, Version
+    from manylane.vm import Run
 
 
 class Execution(Job):

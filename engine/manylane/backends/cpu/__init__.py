@@ -1,6 +1,15 @@
-"""The `cpu` backend: Numba kernels with explicit vectors, recorded on a tape."""
+"""The `cpu` backend: Numba kernels with explicit vectors, recorded on a tape.
 
-from manylane.backends.cpu.backend import SUPPORTED_OPERATORS, CpuBackend
-from manylane.backends.cpu.calibration import machine_limits
+Its names are imported when first used, since linking a cached network needs none of the lowering.
+"""
 
-__all__ = ["SUPPORTED_OPERATORS", "CpuBackend", "machine_limits"]
+import importlib
+from typing import Any
+
+__all__ = ["CpuBackend"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.backend"), name)

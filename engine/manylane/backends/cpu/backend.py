@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from manylane.backends.cpu.lowering import FUSERS, WORKLOADS
-from manylane.backends.cpu.lowering.products import grant_winograd
-from manylane.backends.cpu.machine.target import current_target
-from manylane.backends.cpu.workload import Fusion, NativeWorkload, Settings
-from manylane.backends.interface import Backend, Failure, OptimizationViews, Subgraph, Substitution
+from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.ops.catalogue import FUSERS, WORKLOADS
+from manylane.backends.cpu.ops.products.fusion import grant_winograd
+from manylane.backends.cpu.toolchain import linker
+from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
+from manylane.backends.cpu.workload import CpuWorkload, Settings
+from manylane.backends.interface import Failure, OptimizationViews, Subgraph, Substitution
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape, split
+from manylane.backends.native.workload import SHAPE_READERS, Fusion, NativeBackend
 from manylane.graph import Layer, Links, TensorInfo
-
-SHAPE_READERS = frozenset({"Dimensions", "Shape", "Size"})
-"""Settled while planning, so they need no kernel."""
 
 FUSED_ONLY = frozenset({"Conv", "ConvInteger", "ConvTranspose", "MatMulInteger"})
 _NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 or 8-bit result"
@@ -20,12 +22,14 @@ _NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 
 SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *FUSED_ONLY, *SHAPE_READERS, "If"})
 
 
-class CpuBackend(Backend):
+class CpuBackend(NativeBackend):
     name = "cpu"
+    linker = linker.__name__
 
     def __init__(self, precision: str = "float32") -> None:
         target = current_target()
         self._settings = Settings(target, precision == "bfloat16" and target.bfloat_dot)
+        self._copy = find_kernel(target, "copy.copy")
 
     def supports(self, layer: Layer) -> bool:
         tensors = (*layer.operands, *layer.outputs)
@@ -53,17 +57,24 @@ class CpuBackend(Backend):
 
     def create_workload(
         self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]
-    ) -> NativeWorkload:
+    ) -> CpuWorkload:
         build = layer.payload.build if layer.payload else _workload_type(layer)
         assert build
         return build(layer, self._settings)
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        load_kernels([*linker.routines().values(), self._copy, *kernels])
+
+    def copy(self, tape: Tape, x: Operand, y: Operand) -> None:
+        items, chunk = split(x.nbytes, 0.05, multiple=64)
+        tape.emit(self._copy, items, x=x, y=y, nbytes=x.nbytes, chunk=chunk)
 
 
 def _stands_alone(layer: Layer) -> bool:
     return layer.op == "If" or layer.op in SHAPE_READERS or _workload_type(layer) is not None
 
 
-def _workload_type(layer: Layer) -> type[NativeWorkload] | None:
+def _workload_type(layer: Layer) -> type[CpuWorkload] | None:
     return next((each for each in WORKLOADS.get(layer.op, ()) if each.accepts(layer)), None)
 
 

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from manylane.backends.cpu.machine.kernel import find_kernel
-from manylane.backends.cpu.machine.target import current_target
+from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.toolchain.kernel import find_kernel
 
 _BEYOND_CACHES = 96 << 20
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from manylane.backends.interface import Backend, Workload
 from manylane.backends.reference.blas import one_blas_thread
 from manylane.errors import InputError
+from manylane.faults import blame
 from manylane.graph import Layer, TensorInfo, Value
-from manylane.operators import OPERATORS, blame, compute
+from manylane.operators import OPERATORS, compute
 
 __all__ = ["ReferenceBackend"]
 

@@ -10,9 +10,10 @@ import numpy as np
 from onnx import GraphProto
 
 from manylane.errors import ModelError, UnsupportedError
+from manylane.faults import blame
 from manylane.formats.onnx.node import Node
 from manylane.graph import Array, Graph, Shape, Tensor, dims
-from manylane.operators import blame, infer, make_layer
+from manylane.operators import infer, make_layer
 from manylane.operators.arguments import normalize_axis, with_dim
 from manylane.operators.control_flow import empty_scan, one_for_each
 

@@ -8,13 +8,13 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto
 
 from manylane.errors import ModelError
+from manylane.faults import blame
 from manylane.formats.onnx.catalogue import Functions, read_opsets
 from manylane.formats.onnx.scope import Model, Scope
 from manylane.formats.onnx.survey import survey
 from manylane.formats.onnx.values import Decoder, declared_tensor
 from manylane.formats.onnx.wire import CutShort, skeleton
 from manylane.graph import Graph, Tensor
-from manylane.operators import blame
 
 
 def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | None) -> Graph:

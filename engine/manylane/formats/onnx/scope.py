@@ -10,7 +10,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from manylane.errors import ModelError
-from manylane.faults import locating
+from manylane.faults import blame, locating
 from manylane.formats.onnx.catalogue import (
     Functions,
     Opsets,
@@ -29,7 +29,7 @@ from manylane.formats.onnx.survey import check_limits
 from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.onnx.values import Decoder
 from manylane.graph import Array, Graph, Layer, Tensor
-from manylane.operators import blame, make_layer
+from manylane.operators import make_layer
 from manylane.operators.foresight import Foresight
 
 _CONSTANT_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": object}

@@ -16,10 +16,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError, UnsupportedError
+from manylane.faults import blame
 from manylane.formats.tflite.model import Model, Operation
 from manylane.formats.tflite.tensors import Declared, stored_zero
 from manylane.graph import Array, DType, Graph, Layer, Quantization, Tensor, Unknown
-from manylane.operators import OPERATORS, blame, compute, make_layer
+from manylane.operators import OPERATORS, compute, make_layer
 from manylane.operators.arguments import is_float, normalize_axis, require_integers
 from manylane.operators.foresight import Foresight
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
+from manylane.faults import blame
 from manylane.formats.tflite.flatbuffer import Table
 from manylane.formats.tflite.model import Model, pick
 from manylane.formats.tflite.schema import ELEMENT_TYPES, PACKED_BITS
 from manylane.graph import Array, DType, Quantization, Tensor
-from manylane.operators.application import blame, check_size
+from manylane.operators.application import check_size
 
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError, UsageError
+from manylane.faults import blame
 from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation, own_outputs
 from manylane.formats.tflite.model import Model, Operation, Signature, Subgraph, pick
 from manylane.formats.tflite.tensors import Declared, declare, initial_value
 from manylane.graph import Graph, Tensor, Unknown
 from manylane.graph.dims import symbol, unknown
 from manylane.limits import MAX_LAYERS, MAX_NESTING
-from manylane.operators import blame
 from manylane.operators.foresight import Foresight
 
 _OPERANDS_PER_LAYER = 8

@@ -1,7 +1,7 @@
 """The one signature that all kernels share, and how named parameters come out of it.
 
 The tape calls `kernel(parameters, bases, scratch, item)`. A kernel's author declares a function
-whose annotated arguments are its parameters, plus `item` and `scratch` if it wants them:
+whose annotated arguments are its parameters, plus `item`, `lap` and `scratch` if it wants them:
 
     @kernel
     def scale(item: int, x: Floats, y: Floats, factor: float) -> None: ...
@@ -21,7 +21,6 @@ from typing import Annotated, Any, TypeAlias, get_args
 from llvmlite import ir
 from numba.core import types
 
-from manylane.backends.cpu.layout import OFFSET_BITS
 from manylane.backends.cpu.vectors.primitive import (
     WORD,
     PointerType,
@@ -30,6 +29,7 @@ from manylane.backends.cpu.vectors.primitive import (
     llvm_type,
     primitive,
 )
+from manylane.executable.layout import ITEM_BITS, MAX_ITEMS, OFFSET_BITS
 
 Vector: TypeAlias = Any
 Pointer: TypeAlias = Annotated[Any, "uint8"]
@@ -49,12 +49,14 @@ class Entry:
 def kernel(function: Callable[..., int | None]) -> Entry:
     hints = inspect.get_annotations(function, eval_str=True)
     del hints["return"]
-    named = [name for name in hints if name not in ("item", "scratch", "bases")]
+    named = [name for name in hints if name not in ("item", "lap", "scratch", "bases")]
     body = inline(function)
 
     @primitive
     def arguments(code: Any, table: Typed, bases: Typed, scratch: Typed, item: Typed) -> Typed:
-        words = {"item": item.ir, "scratch": scratch.ir, "bases": bases.ir}
+        words = {"scratch": scratch.ir, "bases": bases.ir}
+        words["lap"] = code.lshr(item.ir, WORD(ITEM_BITS))
+        words["item"] = code.and_(item.ir, WORD(MAX_ITEMS))
         for index, name in enumerate(named):
             word = _word_at(code, table.ir, WORD(index))
             words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases.ir)

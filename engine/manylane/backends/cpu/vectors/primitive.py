@@ -15,7 +15,7 @@ from numba.core.datamodel import default_manager
 from numba.core.typing import signature, templates
 from numba.extending import lower_builtin, models, register_model
 
-from manylane.backends.cpu.machine.target import Target, current_target
+from manylane.backends.cpu.isa import Target, current_target
 
 _DESCRIPTION = os.environ.get("MANYLANE_TARGET")
 TARGET = Target(**json.loads(_DESCRIPTION)) if _DESCRIPTION else current_target()

@@ -1,4 +1,4 @@
-"""What the tape needs of the machine: atomics, the clock, waiting, and calls by address."""
+"""What the routines need of the machine: atomics, the clock, calls by address, and overflow."""
 
 from __future__ import annotations
 
@@ -62,3 +62,16 @@ def yield_core(code: Any) -> None:
 def call_kernel(code: Any, kernel: Typed, *words: Typed) -> Typed:
     function = code.inttoptr(kernel.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
     return Typed(types.int64, code.call(function, [word.ir for word in words]))
+
+
+def _checked(method: str) -> Any:
+    def emit(code: Any, a: Typed, b: Typed) -> Typed:
+        """The result, wrapped around, and whether it overflowed."""
+        return Typed(types.Tuple([types.int64, types.boolean]), getattr(code, method)(a.ir, b.ir))
+
+    return primitive(emit)
+
+
+checked_add = _checked("sadd_with_overflow")
+checked_subtract = _checked("ssub_with_overflow")
+checked_multiply = _checked("smul_with_overflow")

@@ -1,1 +1,0 @@
-"""Kernel source. Only the compiler's process imports it; lowering names kernels by string."""

@@ -1,0 +1,64 @@
+"""The workloads by operator, and the fusions in order of precedence."""
+
+from manylane.backends.cpu.ops.attention import lowering as attention
+from manylane.backends.cpu.ops.elementwise import lowering as elementwise
+from manylane.backends.cpu.ops.forest import lowering as forest
+from manylane.backends.cpu.ops.gathering import lowering as gather
+from manylane.backends.cpu.ops.images import pooling, resize
+from manylane.backends.cpu.ops.movement import lowering as movement
+from manylane.backends.cpu.ops.movement import views
+from manylane.backends.cpu.ops.normalization import groups, lines
+from manylane.backends.cpu.ops.products import fusion as products
+from manylane.backends.cpu.ops.products import matmul
+from manylane.backends.cpu.ops.quantization import lowering as dynamic
+from manylane.backends.cpu.ops.recurrent import lowering as recurrent
+from manylane.backends.cpu.ops.reductions import lowering as reductions
+from manylane.backends.cpu.ops.reductions import ranking
+from manylane.backends.cpu.workload import CpuWorkload, Matcher
+
+_TYPES: list[type[CpuWorkload]] = [
+    matmul.MatMul,
+    dynamic.DynamicQuantize,
+    dynamic.QuantizeRows,
+    lines.AlongAxis,
+    lines.OverTrailingAxes,
+    groups.GroupNormalization,
+    groups.LocalResponse,
+    recurrent.Recurrent,
+    forest.Forest,
+    ranking.TopK,
+    pooling.Pool,
+    resize.Resize,
+    gather.Gather,
+    gather.GatherElements,
+    gather.GatherND,
+    movement.Blocks,
+    movement.Concat,
+    movement.ConstantOfShape,
+    movement.Expand,
+    movement.Pad,
+    movement.Range,
+    movement.Slice,
+    movement.Split,
+    movement.Tile,
+    movement.Transpose,
+    movement.Trilu,
+    elementwise.Elementwise,
+    reductions.CumSum,
+    reductions.Reduce,
+    reductions.Search,
+    views.Reshape,
+]
+
+WORKLOADS = {op: [each for each in _TYPES if op in each.ops] for kind in _TYPES for op in kind.ops}
+
+FUSERS: list[Matcher] = [
+    attention.fuse_attention,
+    products.fuse_linear,
+    pooling.Pool.fuse_quantizers,
+    resize.Resize.fuse_quantizers,
+    gather.DequantizedGather.fuse,
+    reductions.QuantizedMean.fuse,
+    elementwise.fuse_branching_chains,
+    elementwise.fuse_chains,
+]

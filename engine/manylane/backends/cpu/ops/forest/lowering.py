@@ -1,0 +1,93 @@
+"""Ensembles of decision trees, whose rules have checked the tables for strays and cycles."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.workload import CpuWorkload, Settings
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape, split
+from manylane.graph import Array, Layer
+from manylane.operators.forest import MODES
+
+_WALKS = 8
+_TREES_PER_STEP = 256 * _WALKS
+_BRANCH = np.dtype([("bounds", "f8", 2), ("feature", "i4"), ("nan", "i4"), ("children", "i4", 2)])
+
+
+class Forest(CpuWorkload):
+    ops = ("Forest",)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return super().accepts(layer) and not _has_mode(layer.attributes, "MEMBER").any()
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        tables = layer.attributes
+        self.kernel, self.trees = self.use("forest.walk"), len(tables["roots"])
+        self.depth = 2 + math.log2(1 + len(tables["children"]) / max(self.trees, 1))
+        self.aggregate = ("SUM", "MIN", "MAX").index(tables["aggregate"])
+        roots = np.pad(tables["roots"].astype(np.int64), (0, _WALKS), constant_values=-1)
+        self.tables = {
+            "roots": self.keep(roots),
+            "branches": self.keep(_branches(tables).view(np.uint8)),
+            "leaf_starts": self.keep(tables["leaf_starts"].astype(np.int64)),
+            "leaf_targets": self.keep(tables["leaf_targets"].astype(np.int64)),
+            "leaf_weights": self.keep(tables["leaf_weights"].astype(np.float64)),
+        }
+        # This is all that the shape rule needs, so the tables can be freed.
+        last_feature = np.array([tables["features"].max(initial=-1)])
+        self.attributes = {"features": last_feature, "targets": tables["targets"]}
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, y = inputs[0], self.output(tape, *inputs)
+        rows, targets = y.shape
+        totals = tape.allocate(y.shape, np.dtype(np.float64))
+        items, chunk = split(rows, 10 + targets + 2 * self.depth * min(self.trees, _TREES_PER_STEP))
+        for first in range(0, max(self.trees, 1), _TREES_PER_STEP):
+            tape.emit(
+                self.kernel,
+                items,
+                x=x,
+                y=y,
+                totals=totals,
+                aggregate=self.aggregate,
+                rows=rows,
+                chunk=chunk,
+                features=x.shape[1],
+                targets=targets,
+                first=first,
+                end=min(first + _TREES_PER_STEP, self.trees),
+                trees=self.trees,
+                **self.tables,
+            )
+        tape.count(rows * int(self.trees * self.depth))
+        return y
+
+
+def _has_mode(tables: dict[str, Any], *names: str) -> Array:
+    return np.isin(tables["modes"], [MODES.index(f"BRANCH_{name}") for name in names])
+
+
+def _branches(tables: dict[str, Any]) -> Array:
+    """Each test as a closed interval. A test for inequality becomes its opposite."""
+    edge, inverted = tables["thresholds"], _has_mode(tables, "NEQ")
+    low = np.where(_has_mode(tables, "GT"), _above(edge), edge)
+    high = np.where(_has_mode(tables, "LT"), -_above(-edge), edge)
+    branches = np.zeros(len(edge), _BRANCH)
+    branches["bounds"][:, 0] = np.where(_has_mode(tables, "LT", "LEQ"), -np.inf, low)
+    branches["bounds"][:, 1] = np.where(_has_mode(tables, "GT", "GTE"), np.inf, high)
+    branches["feature"], branches["nan"] = tables["features"], tables["missing"] & ~inverted
+    children = tables["children"]
+    branches["children"] = np.where(inverted[:, None], children[:, ::-1], children)
+    return branches
+
+
+def _above(edge: Array) -> Array:
+    """The next number. Nothing is above infinity, and no comparison with NaN holds."""
+    with np.errstate(all="ignore"):
+        return np.where(edge == np.inf, np.nan, np.nextafter(edge, np.inf))

@@ -1,0 +1,1 @@
+"""Layers that only move elements, and the tiling that other families borrow from them."""

@@ -1,0 +1,242 @@
+"""Operators that rearrange, cut, join, repeat, pad or fill."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from manylane.backends.cpu.ops.movement.strided import (
+    ROW_NS,
+    Movement,
+    StridedCopy,
+    emit_rows,
+    shifted,
+)
+from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes, strides_of
+from manylane.backends.cpu.workload import CpuWorkload, Settings
+from manylane.backends.native.operands import Operand, known
+from manylane.backends.native.tape import Tape, split
+from manylane.graph import Layer
+from manylane.operators.shapes import permutation
+from manylane.operators.slicing import pad_widths, slice_spans
+from manylane.tracing import (
+    all_of,
+    branching,
+    maximum,
+    minimum,
+    surely,
+    when,
+)
+
+_DIVISIONS_NS = 15
+
+
+class Transpose(StridedCopy):
+    ops: ClassVar[tuple[str, ...]] = ("Transpose",)
+    transposes = True
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x = inputs[0]
+        return self.permute(tape, x, x.shape, permutation(len(x.shape), self.attributes["perm"]))
+
+    def permute(self, tape: Tape, x: Operand, dims: Sequence[int], order: Sequence[int]) -> Operand:
+        strides, lengths = strides_of(dims, self.itemsize), [dims[axis] for axis in order]
+        return self.read(tape, x, lengths, lengths, [strides[axis] for axis in order])
+
+
+class Blocks(Transpose):
+    """Axes go by letters: batch, channel, the row and column of a block, and `i`, `j` within it."""
+
+    ops = ("DepthToSpace", "SpaceToDepth")
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, shape, side = inputs[0], self.shapes(*inputs)[0], self.attributes["blocksize"]
+        channels = "cij" if self.attributes.get("mode") == "CRD" else "ijc"
+        deep_shape = x.shape if self.op == "DepthToSpace" else shape
+        if self.attributes["channels_last"]:
+            deep, wide, (batch, height, width, depth) = f"nhw{channels}", "nhiwjc", deep_shape
+        else:
+            deep, wide, (batch, depth, height, width) = f"n{channels}hw", "nchiwj", deep_shape
+        lengths = dict(
+            zip("nhwcij", (batch, height, width, depth // side**2, side, side), strict=True)
+        )
+        source, target = (deep, wide) if self.op == "DepthToSpace" else (wide, deep)
+        order = [source.index(axis) for axis in target]
+        return self.permute(tape, x, [lengths[axis] for axis in source], order).view(shape)
+
+
+class Slice(StridedCopy):
+    ops = ("Slice",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, start, shape, strides = inputs[0], 0, [], []
+        spans: list[Any] = branching(lambda: slice_spans(*inputs))
+        for span, stride in zip(spans, strides_of(x.shape, self.itemsize), strict=True):
+            start += span.start * stride
+            shape.append(span.length)
+            strides.append(span.step * stride)
+        return self.read(tape, x, shape, shape, strides, start)
+
+
+class Expand(StridedCopy):
+    ops = ("Expand",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, shape = inputs[0], self.shapes(*inputs)[0]
+        return self.read(tape, x, shape, shape, broadcast_strides(x.shape, self.itemsize, shape))
+
+
+class Tile(StridedCopy):
+    ops = ("Tile",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        (x, repeats), shape = inputs, self.shapes(*inputs)[0]
+        lengths = [n for pair in zip(repeats.ints(), x.shape, strict=True) for n in pair]
+        strides = [n for stride in strides_of(x.shape, self.itemsize) for n in (0, stride)]
+        return self.read(tape, x, shape, lengths, strides)
+
+
+class ConstantOfShape(StridedCopy):
+    ops = ("ConstantOfShape",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        shape, value = self.shapes(*inputs)[0], self.attributes["value"]
+        element = known(np.float32(0) if value is None else value)
+        return self.read(tape, element, shape, shape, [0] * len(shape))
+
+
+class Joining(Movement):
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("movement.join")
+
+    def rows(self, whole: Operand) -> int:
+        return math.prod(whole.shape[: self.attributes["axis"]])
+
+    def emit(self, tape: Tape, whole: Operand, parts: list[Operand], splits: bool) -> None:
+        for _ in when(rows := self.rows(whole)):
+            edges = (0, *itertools.accumulate([part.nbytes // rows for part in parts]))
+            emit_rows(
+                tape, self.kernel, rows, edges[-1], len(parts) * ROW_NS,
+                whole=whole, parts=parts, edges=edges, splits=splits,
+            )  # fmt: skip
+
+
+class Concat(Joining):
+    ops = ("Concat",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        shape, parts = self.shapes(*inputs)[0], [x for x in inputs if not surely(x.count == 0)]
+        if len(parts) == 1:
+            return parts[0].view(shape)
+        y = tape.allocate(shape, self.dtypes[0])
+        self.emit(tape, y, parts, splits=False)
+        return y
+
+
+class Split(Joining):
+    ops = ("Split",)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
+        x, shapes = inputs[0], self.shapes(*inputs)
+        if surely(self.rows(x) == 1):
+            starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+            return list(map(x.view, shapes, starts))
+        parts = [tape.allocate(shape, x.dtype) for shape in shapes]
+        self.emit(tape, x, parts, splits=True)
+        return parts
+
+
+class Pad(StridedCopy):
+    """Copies the middle, then pads axis by axis from the innermost, which fills the corners."""
+
+    ops = ("Pad",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.border = self.use("movement.border")
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, shape = inputs[0], self.shapes(*inputs)[0]
+        value = inputs[2] if len(inputs) > 2 else None
+        widths: list[Any] = branching(lambda: pad_widths(x, inputs[1], *inputs[3:]))
+        x_strides, y_strides = (strides_of(each, self.itemsize) for each in (x.shape, shape))
+        kept, x_start, y_start = [], 0, 0
+        for axis, (before, after) in enumerate(widths):
+            kept.append(x.shape[axis] + minimum(before, 0) + minimum(after, 0))
+            x_start += maximum(-before, 0) * x_strides[axis]
+            y_start += maximum(before, 0) * y_strides[axis]
+        if surely(all_of(map(operator.eq, kept, shape))):
+            return self.read(tape, x, shape, shape, x_strides, x_start)
+        y = tape.allocate(shape, x.dtype)
+        for _ in when(math.prod(kept)):
+            middle = merge_axes(zip(kept, x_strides, y_strides, strict=True))
+            self.copy(tape, shifted(x, x_start), shifted(y, y_start), middle)
+        if self.attributes["mode"] != "constant":
+            value = None
+        elif value is None:
+            value = known(np.zeros((), x.dtype))
+        for axis in reversed(range(len(shape))):
+            for _ in when((y.count > 0) & (kept[axis] < shape[axis])):
+                self._pad_axis(tape, y, value, axis, maximum(widths[axis][0], 0), kept[axis])
+        tape.count(0, x.nbytes + y.nbytes)
+        return y
+
+    def _pad_axis(
+        self, tape: Tape, y: Operand, value: Operand | None, axis: int, before: int, kept: int
+    ) -> None:
+        step = math.prod(y.shape[axis + 1 :]) * self.itemsize
+        period = {"reflect": 2 * kept - 2, "wrap": kept}.get(self.attributes["mode"], 0)
+        rows, added = math.prod(y.shape[:axis]), y.shape[axis] - kept
+        row_ns = 2 * ROW_NS if value else added * (ROW_NS + _DIVISIONS_NS / rows)
+        emit_rows(
+            tape, self.border, rows, added * step, row_ns,
+            y=y, value=value, itemsize=self.itemsize,
+            before=before * step, kept=kept * step, step=step, period=period,
+        )  # fmt: skip
+
+
+class Trilu(Movement):
+    ops = ("Trilu",)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return super().accepts(layer) and all(k.dtype == np.int64 for k in layer.operands[1:])
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("movement.triangle")
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        x, y = inputs[0], self.output(tape, *inputs)
+        emit_rows(
+            tape, self.kernel, math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize, _DIVISIONS_NS,
+            x=x, y=y, diagonal=inputs[1] if len(inputs) > 1 else (0,),
+            upper=bool(self.attributes["upper"]), itemsize=self.itemsize, matrix_rows=x.shape[-2],
+        )  # fmt: skip
+        return y
+
+
+class Range(CpuWorkload):
+    ops = ("Range",)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return layer.output.dtype.name in ("int16", "int32", "int64", "float32", "float64")
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("sequence.arithmetic", dtype=layer.output.dtype.name)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        (start, _, delta), y = inputs, self.output(tape, *inputs)
+        terms = *start.ints(), *delta.ints()
+        items, chunk = split(y.count, 0.5)
+        tape.emit(self.kernel, items, terms=terms, y=y, count=y.count, chunk=chunk)
+        tape.count(y.count)
+        return y

@@ -1,0 +1,285 @@
+"""Products over staged windows: convolutions, and every product of narrow values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.matrices import PackedMatrix
+from manylane.backends.cpu.ops.products.records import OFFSET, SUMS, Axis
+from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header, rescaling
+from manylane.backends.cpu.weights.panels import Tile, choose_tile, divide, pack
+from manylane.backends.cpu.workload import FLOAT, Settings
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape, split
+from manylane.executable.layout import SCRATCH_BYTES
+from manylane.graph import Array, Layer
+from manylane.operators.windows import Window, transposed_window
+from manylane.tracing import (
+    branching,
+    ceil_div,
+    maximum,
+    require,
+    surely,
+    where,
+)
+
+_POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
+WIDENED_FROM_BYTES = 16 << 10
+"""Integer weights of this size stay in bytes, and are widened as they are read."""
+
+
+class Windowed(Weighted):
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        self.groups = groups = self.attributes.get("group", 1)
+        weights = linear.weights[None, None]
+        if linear.is_convolution:
+            run = linear.weights.shape[1] * linear.weights.shape[-1]
+            weights = np.moveaxis(linear.weights, 1, -1).reshape(groups, -1, self.depth // run, run)
+            weights = np.moveaxis(weights, 1, -1)
+        arithmetic, rows = _arithmetic(linear, settings, weights), header(linear, groups)
+        if linear.scale is not None:
+            shift = 128 if arithmetic.endswith("bytes") and linear.x.dtype == np.int8 else 0
+            zero = 1 if linear.input_scale else linear.zero + shift
+            rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
+        if arithmetic == "offset":
+            offsets = weights.min((1, 2)) + 128
+            weights = weights - offsets[:, None, None]
+            rows[OFFSET] = np.repeat(offsets, 2, axis=-1).view(np.int32)
+        tile = choose_tile(self.target, weights.shape[-1], arithmetic)
+        self.panels, packed = pack(weights, tile, arithmetic, rows)
+        self.packed = self.keep(packed)
+        self.kernel = self.use(
+            "product.windows",
+            arithmetic=arithmetic,
+            rows=tile.rows,
+            vectors=tile.vectors,
+            activation=linear.activation,
+            source=linear.x.dtype.name,
+            output=linear.y.dtype.name,
+            dynamic=linear.input_scale is not None,
+        )
+
+    def emit(
+        self,
+        tape: Tape,
+        x: Operand,
+        y: Operand,
+        residual: Operand | None,
+        scales: Operand | None,
+        zeros: Operand | None,
+    ) -> None:
+        is_matrix, channels = not self.kernel_shape, self.depth // math.prod(self.kernel_shape)
+        if is_matrix:
+            images, axes = 1, _matrix_axes(y.count // self.channels)
+        else:
+            images, axes = x.shape[0], _axes(x, y, self.window(x))
+        if all(
+            axis.taps == axis.stride == 1 and surely(axis.size == axis.outputs) for axis in axes
+        ):
+            images = images if scales else 1
+            axes = _matrix_axes(y.count // self.channels // images)
+        depth, height, width = axes
+        planes = images * depth.outputs * self.groups
+        staged = math.prod(min(axis.stride / axis.taps, 1) for axis in (height, width))
+        area = height.outputs * width.outputs
+        pixels, shape = divide(self.panels, area, planes, self.channels, staged)
+        height, width = _blocks(height, width, pixels)
+        width = width._replace(unfolded=width.dilation > 1 or width.stride > width.taps)
+        _check_scratch(depth.taps * channels, height, width, 8 * shape.segments)
+        tape.emit(
+            self.kernel,
+            planes * height.blocks * width.blocks * shape.panel_blocks,
+            x=x,
+            weights=self.packed,
+            residual=residual,
+            y=y,
+            depth=depth,
+            height=height,
+            width=width,
+            groups=self.groups,
+            channels=channels,
+            weights_group=self.panels.nbytes,
+            shape=shape,
+            low=self.bounds[0],
+            high=self.bounds[1],
+            zero=self.zero,
+            scales=scales,
+            zeros=zeros,
+            rescaling=rescaling(x, scales, zeros, per_row=is_matrix),
+        )
+
+
+class Depthwise(Weighted):
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        lanes, order = self.target.lanes, np.arange(self.channels)
+        if (
+            self.channels > lanes and self.channels % lanes
+        ):  # the last vector overlaps its neighbour
+            order = np.concatenate([order[: self.channels // lanes * lanes], order[-lanes:]])
+        weights = linear.weights.reshape(self.channels, -1)[order].T
+        rows = {row: values[:, order] for row, values in header(linear).items()}
+        self.packed = self.keep(pack(weights[None, None], Tile(1, 1, lanes), "lanewise", rows)[1])
+        taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)
+        stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
+        padding = max(pads[len(pads) // 2 - 1], pads[-1])
+        shares = 0 < stride <= 2 and 0 < dilation <= 2 and padding <= (taps - 1) * dilation
+        self.kernel = self.use(
+            "depthwise.depthwise",
+            taps=taps,
+            stride=stride if shares else 0,
+            dilation=dilation if shares else 0,
+            narrow=self.channels < lanes,
+            activation=linear.activation,
+            source=linear.x.dtype.name,
+            output=linear.y.dtype.name,
+        )
+
+    def emit(
+        self,
+        tape: Tape,
+        x: Operand,
+        y: Operand,
+        residual: Operand | None,
+        scales: Operand | None,
+        zeros: Operand | None,
+    ) -> None:
+        _, height, width = _axes(x, y, self.window(x))
+        pixel_ns = ceil_div(self.channels, self.target.lanes) * (1 + self.depth / 6)
+        pixels = split(y.count // self.channels, pixel_ns).size
+        height, width = _blocks(height, width, maximum(pixels, 8))
+        tape.emit(
+            self.kernel,
+            x.shape[0] * height.blocks * width.blocks,
+            x=x,
+            weights=self.packed,
+            y=y,
+            height=height,
+            width=width,
+            channels=self.channels,
+            low=self.bounds[0],
+            high=self.bounds[1],
+            zero=self.zero,
+            scales=scales,
+            zeros=zeros,
+            per_image=rescaling(x, scales, zeros, per_row=False).per_image,
+        )
+
+
+class Transposed(Weighted):
+    """Each input pixel times every tap, then each output pixel adds up what lands on it."""
+
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        groups = self.attributes["group"]
+        weights = np.moveaxis(linear.weights, 1, -1)
+        self.matrix = PackedMatrix(self, weights.reshape(groups, len(weights) // groups, -1), {})
+        self.header = self.keep(flat_header(linear))
+        self.kernel = self.use("overlap.overlap", activation=linear.activation)
+        self.sliding |= {key: self.attributes[key] for key in ("output_padding", "output_shape")}
+
+    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+        y = super().arrange(tape, *inputs)
+        tape.count(2 * inputs[0].count * self.matrix.columns)
+        return y
+
+    def emit(self, tape: Tape, x: Operand, y: Operand, *_: Any) -> None:
+        matrix, rows, pixels = self.matrix, math.prod(x.shape[:-1]), y.count // self.channels
+        taps = tape.allocate((rows, matrix.groups, matrix.columns), FLOAT)
+        matrix.multiply(tape, x, taps, rows)
+        spatial = x.shape[1:-1]
+        geometry = branching(lambda: transposed_window(spatial, self.kernel_shape, **self.sliding))
+        depth, height, width = _axes(x, y, geometry)
+        items, chunk = split(pixels, 5 * math.prod(self.kernel_shape) + taps.count / pixels / 4)
+        tape.emit(
+            self.kernel,
+            items,
+            x=taps,
+            header=self.header,
+            y=y,
+            depth=depth,
+            height=height,
+            width=width,
+            groups=matrix.groups,
+            filters=self.channels // matrix.groups,
+            pixels=pixels,
+            chunk=chunk,
+            low=self.bounds[0],
+            high=self.bounds[1],
+        )
+
+
+def _arithmetic(linear: Linear, settings: Settings, weights: Array) -> str:
+    # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
+    is_even, is_large = weights.shape[2] % 2 == 0, weights.size >= WIDENED_FROM_BYTES
+    if linear.scale is None:
+        return "bfloat16" if settings.bfloat16 and is_even else "float32"
+    if linear.weights.dtype != np.int8:
+        return "offset" if is_large and is_even else "words"
+    if settings.target.byte_dot:
+        return "bytes"
+    if settings.target.is_x86 and _pairs_are_small(weights):
+        return "small_bytes"
+    return "widened" if is_large else "words"
+
+
+def _pairs_are_small(weights: Array) -> bool:
+    """Whether 255 times each two neighbours in a run fits 16 bits, as with seven-bit weights."""
+    first, second = weights[:, :, 0:-1:2], weights[:, :, 1::2]
+    return bool(np.abs(np.add(first, second, dtype=np.int16)).max(initial=0) <= 128)
+
+
+def _matrix_axes(rows: int) -> Sequence[Axis]:
+    return _POINT, _POINT, Axis(rows, rows, 1, 1, 1, 0, rows, 1, 0)
+
+
+def _axes(x: Operand, y: Operand, geometry: Window) -> Sequence[Axis]:
+    """Depth, height and width, each in one block."""
+    columns = (
+        y.shape[1:-1],
+        geometry.kernel,
+        geometry.strides,
+        geometry.dilations,
+        geometry.before,
+    )
+    axes = [
+        Axis._make((*each, each[1], 1, 0)) for each in zip(x.shape[1:-1], *columns, strict=True)
+    ]
+    depth, height, width = (_POINT, _POINT, *axes)[-3:]
+    return depth._replace(block=1, blocks=depth.outputs, unfolded=1), height, width
+
+
+def _blocks(height: Axis, width: Axis, pixels: int) -> tuple[Axis, Axis]:
+    """Whole rows, or a part of one, so that a block's outputs are contiguous."""
+    height = _cut(height, maximum(round(pixels / width.outputs), 1))
+    width = where(3 * pixels < 2 * width.outputs, _cut(width, pixels), width)
+    return height._replace(unfolded=_has_gaps(height)), width
+
+
+def _cut(axis: Axis, most: int) -> Axis:
+    block = ceil_div(axis.outputs, ceil_div(axis.outputs, most))
+    return axis._replace(block=block, blocks=ceil_div(axis.outputs, block))
+
+
+def _extent(axis: Axis) -> int:
+    span = (axis.block - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+    return where(axis.unfolded, axis.block * axis.taps, span)
+
+
+def _has_gaps(axis: Axis) -> bool:
+    return axis.block * axis.taps < _extent(axis)
+
+
+def _check_scratch(values_per_pixel: int, height: Axis, width: Axis, tables: int) -> None:
+    needed = 4 * values_per_pixel * _extent(height) * _extent(width)
+    needed += 16 * height.block * width.block + tables + 1024
+    require(
+        needed <= SCRATCH_BYTES,
+        lambda: f"its windows need {needed:,} bytes, and the limit is {SCRATCH_BYTES:,}",
+    )

@@ -1,0 +1,89 @@
+"""Fusing products with constant weights, and choosing the algorithm for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from manylane.backends.cpu.ops.products import winograd
+from manylane.backends.cpu.ops.products.convolution import (
+    WIDENED_FROM_BYTES,
+    Depthwise,
+    Transposed,
+    Windowed,
+)
+from manylane.backends.cpu.ops.products.linear import Linear, find_linear
+from manylane.backends.cpu.ops.products.matmul import Dense
+from manylane.backends.cpu.ops.products.weighted import Weighted
+from manylane.backends.cpu.workload import Settings
+from manylane.backends.native.workload import Fusion
+from manylane.graph import Layer, Links
+
+
+@dataclass(frozen=True)
+class _Builder:
+    linear: Linear
+
+    def __call__(self, layer: Layer, settings: Settings) -> Weighted:
+        linear = self.linear
+        if "winograd" in layer.attributes:
+            return winograd.Winograd(layer, settings, linear)
+        if linear.anchor.op == "ConvTranspose":
+            return Transposed(layer, settings, linear)
+        if linear.is_depthwise:
+            return Depthwise(layer, settings, linear)
+        in_place = linear.scale is None and not settings.bfloat16 and _is_matrix(linear)
+        return (Dense if in_place else Windowed)(layer, settings, linear)
+
+
+def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
+    linear = find_linear(layer, links)
+    if linear is None:
+        return None
+    inputs = [linear.x, linear.stored, linear.residual, linear.input_scale, linear.input_zero]
+    attributes = dict(layer.attributes)
+    if linear.activation != "none":
+        attributes["activation"] = linear.activation
+    if np.isfinite(linear.bounds).any():
+        attributes["bounds"] = linear.bounds
+    return Fusion(linear.part, layer.op, inputs, [linear.y], attributes, _Builder(linear))
+
+
+def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
+    """Winograd's weights are up to four times the size, and all must stay within twice the file's.
+
+    Layers are served in running order, since early ones have the most pixels to a weight.
+    """
+    found = [(each, each.build.linear) for each in fusions if isinstance(each.build, _Builder)]
+    if settings.bfloat16 or not found:
+        return
+    budget = sum(_spare_bytes(linear) for _, linear in found)
+    for fusion, linear in found:
+        for size in winograd.tile_sizes(linear, settings.target):
+            if (extra := winograd.packed_bytes(linear, size) - _plain_bytes(linear)) <= budget:
+                fusion.attributes["winograd"] = size
+                budget -= extra
+                break
+
+
+def _plain_bytes(linear: Linear) -> int:
+    size = linear.weights.size
+    return size * (4 if linear.scale is None else 1 if size >= WIDENED_FROM_BYTES else 2)
+
+
+def _spare_bytes(linear: Linear) -> float:
+    """Weights that were widened from float16 may grow to three times their size in the file."""
+    sample = linear.stored.array.flat[:16]
+    with np.errstate(over="ignore"):
+        was_half = linear.scale is None and np.array_equal(sample, sample.astype(np.float16))
+    return linear.stored.array.nbytes * (1.4 if was_half else 1.9) - _plain_bytes(linear)
+
+
+def _is_matrix(linear: Linear) -> bool:
+    if not linear.is_convolution:
+        return True
+    attributes = linear.anchor.attributes
+    sizes = {*linear.weights.shape[2:], *(attributes["strides"] or ())}
+    return sizes == {1} and not any(attributes["pads"] or ())

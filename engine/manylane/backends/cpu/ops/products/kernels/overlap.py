@@ -1,0 +1,73 @@
+"""The second half of a transposed convolution: adding up the taps that land on each pixel."""
+
+from manylane.backends.cpu.ops.products.kernels.finishing import ACTIVATIONS
+from manylane.backends.cpu.ops.products.records import Axis
+from manylane.backends.cpu.vectors import LANES, Floats, Ints, clamp, inline, kernel, load, store
+from manylane.backends.cpu.vectors.entry import Entry
+
+
+@inline
+def _source(axis: Axis, output: int, tap: int) -> int:
+    """The input position whose `tap` lands on `output`, or -1."""
+    position, rest = divmod(output + axis.before - tap * axis.dilation, axis.stride)
+    return position if rest == 0 and 0 <= position < axis.size else -1
+
+
+@inline
+def _contributions(
+    found: Ints, pixel: int, depth: Axis, height: Axis, width: Axis, pitch: int
+) -> int:
+    """Lists input pixel * `pitch` + tap for all that lands on an output pixel, and counts them."""
+    line, column = divmod(pixel, width.outputs)
+    plane, row = divmod(line, height.outputs)
+    image, layer = divmod(plane, depth.outputs)
+    count = 0
+    for tap in range(depth.taps * height.taps):
+        z, i = _source(depth, layer, tap // height.taps), _source(height, row, tap % height.taps)
+        start = ((image * depth.size + z) * height.size + i) * width.size
+        for across in range(width.taps):
+            j = _source(width, column, across)
+            if min(z, i, j) >= 0:
+                found[count] = (start + j) * pitch + tap * width.taps + across
+                count += 1
+    return count
+
+
+def overlap(activation: str) -> Entry:
+    """x is [pixels, groups, taps, filters], and `header` is the bias, then the slopes."""
+    activate = ACTIVATIONS[activation]
+
+    @kernel
+    def run(
+        item: int,
+        scratch: Ints,
+        x: Floats,
+        header: Floats,
+        y: Floats,
+        depth: Axis,
+        height: Axis,
+        width: Axis,
+        groups: int,
+        filters: int,
+        pixels: int,
+        chunk: int,
+        low: float,
+        high: float,
+    ) -> None:
+        taps, channels = depth.taps * height.taps * width.taps, groups * filters
+        for pixel in range(item * chunk, min(pixels, (item + 1) * chunk)):
+            found = _contributions(scratch, pixel, depth, height, width, groups * taps)
+            for group in range(groups):
+                for at in range(0, filters, LANES):
+                    channel, left = group * filters + at, filters - at
+                    total = load(header + channel, left)
+                    for index in range(found):
+                        total += load(x + (scratch[index] + group * taps) * filters + at, left)
+                    slope = load(header + channels + channel, left)
+                    store(
+                        y + pixel * channels + channel,
+                        activate(clamp(total, low, high), slope),
+                        left,
+                    )
+
+    return run

@@ -1,0 +1,137 @@
+"""Staging: copying the part of an image that a block of outputs reads, with its padding.
+
+Afterwards no window has a border to check, and the values are in the type that is multiplied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.ops.products.records import Axis
+from manylane.backends.cpu.vectors import (
+    LANES,
+    Vector,
+    convert,
+    inline,
+    load_lanes,
+    local,
+    reinterpret,
+    splat,
+    store,
+    where,
+)
+
+
+@inline
+def block_of(axis: Axis, index: int) -> tuple[int, int]:
+    """The first output of a block, and how many it has."""
+    return index * axis.block, min(axis.block, axis.outputs - index * axis.block)
+
+
+@inline
+def extent(axis: Axis, outputs: int) -> int:
+    """The staged positions that so many outputs read."""
+    if axis.unfolded:
+        return outputs * axis.taps
+    return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+
+
+@inline
+def output_step(axis: Axis) -> int:
+    """The staged positions from one output's window to the next one's."""
+    return axis.taps if axis.unfolded else axis.stride
+
+
+@inline
+def origin(axis: Axis, first: int, position: int) -> int:
+    """Where in the image a staged position comes from. It may lie in the padding."""
+    if axis.unfolded:
+        position = position // axis.taps * axis.stride + position % axis.taps * axis.dilation
+    return first * axis.stride - axis.before + position
+
+
+def converter(source: str, staged: str) -> Callable[[Vector], Vector]:
+    if (source, staged) == ("float32", "uint16"):
+        return _to_bfloat16
+    if (source, staged) == ("int8", "uint8"):
+        return inline(lambda x: reinterpret(x, np.uint8) ^ 128)
+    dtype = np.dtype(staged).type
+    return inline(lambda x: convert(x, dtype))
+
+
+def stager(source: str, staged: str) -> Callable[..., None]:
+    """Stages the `rows` and `columns` (first, count) of outputs of one plane.
+
+    A pixel has `channels` values, and pixels are `pitch` apart in the plane. The padding is
+    `fill`, and so is the whole plane if it is not `inside`.
+    """
+    change = converter(source, staged)
+    wide = LANES * (1 if "float32" in (source, staged) else 2)
+
+    @inline
+    def copy(target: Any, start: Any, count: int) -> None:
+        if count >= wide:
+            for at in range(0, count - wide, wide):
+                store(target + at, change(load_lanes(start + at, wide)))
+            store(target + (count - wide), change(load_lanes(start + (count - wide), wide)))
+        else:
+            one = local(target[0], 1)
+            for at in range(count):
+                store(one, change(load_lanes(start + at, 1)))
+                target[at] = one[0]
+
+    @inline
+    def pad(target: Any, count: int, fill: Vector) -> None:
+        """May write past its end, where the next pixels go or scratch is free."""
+        for at in range(0, count, LANES):
+            store(target + at, fill)
+
+    @inline
+    def stage(
+        plane: Any,
+        inside: bool,
+        height: Axis,
+        width: Axis,
+        rows: tuple[int, int],
+        columns: tuple[int, int],
+        channels: int,
+        pitch: int,
+        target: Any,
+        fill: Any,
+    ) -> None:
+        pixels, left, padding = extent(width, columns[1]), origin(width, columns[0], 0), splat(fill)
+        low = min(max(-left, 0), pixels)
+        high = max(min(width.size - left, pixels), low)
+        for position in range(extent(height, rows[1])):
+            row = origin(height, rows[0], position)
+            line = plane + row * width.size * pitch
+            if not (inside and 0 <= row < height.size):
+                pad(target, pixels * channels, padding)
+            elif width.unfolded:
+                for pixel in range(columns[1]):
+                    for tap in range(width.taps):
+                        column = left + pixel * width.stride + tap * width.dilation
+                        place = target + (pixel * width.taps + tap) * channels
+                        if 0 <= column < width.size:
+                            copy(place, line + column * pitch, channels)
+                        else:
+                            pad(place, channels, padding)
+            else:
+                pad(target, low * channels, padding)
+                if channels == pitch:
+                    copy(target + low * pitch, line + (left + low) * pitch, (high - low) * pitch)
+                else:
+                    for pixel in range(low, high):
+                        copy(target + pixel * channels, line + (left + pixel) * pitch, channels)
+                pad(target + high * channels, (pixels - high) * channels, padding)
+            target += pixels * channels
+
+    return stage
+
+
+@inline
+def _to_bfloat16(x: Vector) -> Vector:
+    bits = reinterpret(x, np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return convert(where(x == x, rounded, 0x7FC0), np.uint16)

@@ -1,0 +1,85 @@
+"""Packed float32 matrices, for any workload that multiplies by one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED
+from manylane.backends.cpu.ops.products.records import Matrices
+from manylane.backends.cpu.toolchain.kernel import Kernel
+from manylane.backends.cpu.weights.panels import Panels, choose_tile, divide, pack
+from manylane.backends.cpu.workload import CpuWorkload
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape
+from manylane.graph import Array
+from manylane.tracing import (
+    ceil_div,
+    when,
+)
+
+
+class PackedMatrix:
+    """Weights of shape [groups, depth, columns], with header rows such as `{BIAS: bias}`."""
+
+    def __init__(
+        self,
+        owner: CpuWorkload,
+        weights: Array,
+        header: Mapping[int, Array],
+        activation: str = "none",
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> None:
+        self.groups, self.depth, self.columns = weights.shape
+        tile = choose_tile(owner.target, self.columns)
+        self.panels, packed = pack(weights[:, None], tile, "float32", header)
+        self.weights, self.bounds = owner.keep(packed), bounds
+        self.kernel = owner.use(
+            "product.matrices", rows=tile.rows, vectors=tile.vectors, activation=activation
+        )
+
+    def multiply(
+        self, tape: Tape, x: Operand, y: Operand, rows: int, residual: Operand | None = None
+    ) -> None:
+        """[rows, groups, depth] to [rows, groups, columns]. The caller has checked the sizes."""
+        strides = self.groups * self.depth, self.groups * self.columns
+        places = self.depth, self.panels.nbytes, self.columns
+        operands = x, self.weights, y, residual
+        emit_products(
+            tape,
+            self.kernel,
+            self.panels,
+            self.groups,
+            rows,
+            strides,
+            places,
+            operands,
+            self.bounds,
+        )
+
+
+def emit_products(
+    tape: Tape,
+    kernel: Kernel,
+    panels: Panels,
+    groups: int,
+    rows: int,
+    strides: tuple[int, int],
+    distances: tuple[int, int, int],
+    operands: tuple[Operand, Operand, Operand, Operand | None],
+    bounds: tuple[float, float] = UNBOUNDED,
+    batch: Sequence[int] | None = None,
+) -> None:
+    """`operands` are x, weights, y and the residual; `strides` lie between the rows of x and of
+    y; `distances` between the groups of x, of the weights (in bytes) and of y. Groups of x
+    that are not evenly spaced have a `batch` table.
+    """
+    x, weights, y, residual = operands
+    for _ in when(groups * rows * panels.columns):
+        block_rows, shape = divide(panels, rows, groups, strides[1])
+        blocks = ceil_div(rows, block_rows)
+        tape.emit(
+            kernel, groups * blocks * shape.panel_blocks,
+            x=x, batch=batch, weights=weights, residual=residual, y=y,
+            layout=Matrices(rows, block_rows, blocks, strides[0], *distances), shape=shape,
+            low=bounds[0], high=bounds[1],
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Quantizers that find their own scale."""

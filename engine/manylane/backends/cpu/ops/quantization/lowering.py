@@ -1,0 +1,72 @@
+"""Quantizers that find their own scale."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape, split
+from manylane.graph import Layer
+from manylane.tracing import (
+    maximum,
+)
+
+
+class _Quantizer(CpuWorkload):
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        return layer.operand(0).dtype == FLOAT and len(layer.outputs) == 3
+
+    def outputs(self, tape: Tape, x: Operand) -> list[Operand]:
+        return [tape.allocate(*each) for each in zip(self.shapes(x), self.dtypes, strict=True)]
+
+
+class DynamicQuantize(_Quantizer):
+    ops = ("DynamicQuantizeLinear",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.ranges, self.kernel = self.use("dynamic.ranges"), self.use("dynamic.quantize")
+
+    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
+        x = inputs[0]
+        y, scale, zero = outputs = self.outputs(tape, x)
+        items, chunk = split(maximum(x.count, 1), 0.1, multiple=64)
+        extremes, sizes = tape.allocate((items, 2), FLOAT), {"count": x.count, "chunk": chunk}
+        tape.emit(self.ranges, items, x=x, y=extremes, **sizes)
+        results = {"y": y, "scale": scale, "zero": zero}
+        tape.emit(
+            self.kernel, items, x=x, extremes=extremes, extreme_count=2 * items, **results, **sizes
+        )
+        tape.count(4 * x.count)
+        return outputs
+
+
+class QuantizeRows(_Quantizer):
+    ops = ("tflite.QuantizeRows",)
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.kernel = self.use("dynamic.quantize_rows")
+
+    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
+        x = inputs[0]
+        y, scales, zeros = outputs = self.outputs(tape, x)
+        length = math.prod(x.shape[self.attributes["axis"] :])
+        items, chunk = split(scales.count, 30 + length / 3)
+        tape.emit(
+            self.kernel,
+            items,
+            x=x,
+            y=y,
+            scales=scales,
+            zeros=zeros,
+            rows=scales.count,
+            chunk=chunk,
+            length=length,
+            asymmetric=self.attributes["asymmetric"],
+        )
+        tape.count(4 * x.count)
+        return outputs

@@ -1,0 +1,154 @@
+"""LSTM, GRU and RNN: one matrix product for the inputs of all time steps, then the recurrence."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from manylane.backends.cpu.ops.products.matrices import PackedMatrix
+from manylane.backends.cpu.ops.products.records import BIAS
+from manylane.backends.cpu.ops.recurrent.records import (
+    GATES,
+    MOVES_PER_STEP,
+    STATE_ROWS,
+    Sequences,
+    rows_at_once,
+)
+from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
+from manylane.backends.native.operands import Operand
+from manylane.backends.native.tape import Tape
+from manylane.graph import Array, Layer
+from manylane.tracing import (
+    ceil_div,
+    maximum,
+    minimum,
+)
+
+_W, _R, _BIAS, _LENGTHS, _PEEPHOLES = 1, 2, 3, 4, 7
+_ITEM_NS = 80_000
+_UNDIVIDED_BYTES = 1 << 20  # beyond this, the blocks of each move are divided between items
+_ITEM_BYTES = 256 << 10
+
+
+class Recurrent(CpuWorkload):
+    ops = ("LSTM", "GRU", "RNN")
+    absorbed = (_W, _R, _BIAS, _PEEPHOLES)
+
+    @classmethod
+    def accepts(cls, layer: Layer) -> bool:
+        lengths = layer.input(_LENGTHS)
+        return (
+            layer.output.dtype == FLOAT
+            and (lengths is None or lengths.dtype == np.int32)
+            and _activation(layer) is not None
+            and _has_fitting_weights(layer)
+        )
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self.cell = _cell(layer)
+        w, r = layer.operand(_W).array, layer.operand(_R).array
+        directions, columns, self.hidden = r.shape
+        bias, peepholes = layer.input(_BIAS), layer.input(_PEEPHOLES)
+        biases = np.zeros((directions, 2 * columns), FLOAT) if bias is None else bias.array
+        input_bias, state_bias = biases[:, :columns], biases[:, columns:].copy()
+        extras = None if peepholes is None else peepholes.array
+        if self.cell == "gru":  # the reset gate scales the last bias, which must stay apart
+            extras = state_bias.copy()
+            state_bias[:, 2 * self.hidden :] = 0
+        projection = self._in_blocks(w).reshape(-1, w.shape[2]).T
+        header = {BIAS: self._in_blocks(input_bias + state_bias).ravel()}
+        self.projection = PackedMatrix(self, projection[None], header)
+        self.recurrence = self.keep(np.ascontiguousarray(np.moveaxis(self._in_blocks(r), 4, 2)))
+        self.extras = None if extras is None else self.keep(self._in_blocks(extras).copy())
+        self.kernel = self.use("recurrent.recur", cell=self.cell, activation=_activation(layer))
+
+    def _in_blocks(self, values: Array) -> Array:
+        """[directions, gates * hidden, ...] as [directions, blocks, gates, lanes, ...]."""
+        directions, rest, lanes = len(values), values.shape[2:], self.target.lanes
+        gates = values.reshape(directions, -1, self.hidden, *rest)
+        padding = [(0, 0), (0, 0), (0, -self.hidden % lanes), *[(0, 0)] * len(rest)]
+        return np.pad(gates, padding).reshape(*gates.shape[:2], -1, lanes, *rest).swapaxes(1, 2)
+
+    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
+        x = inputs[0]
+        lengths, initial_h, initial_c = (*inputs[_LENGTHS:], None, None, None)[:3]
+        outputs = [tape.allocate(each, FLOAT) for each in self.shapes(*inputs)[: len(self.dtypes)]]
+        y, final_h, final_c = (*outputs, None, None)[:3]
+        shape, items, span = self._divide(x)
+        driven = tape.allocate((shape.steps * shape.batch, self.projection.columns), FLOAT)
+        self.projection.multiply(tape, x, driven, driven.shape[0])
+        padded = shape.blocks * self.target.lanes
+        arguments = {
+            "driven": driven,
+            "weights": self.recurrence,
+            "extras": self.extras,
+            "lengths": lengths,
+            "initial_h": initial_h,
+            "initial_c": initial_c,
+            "states": tape.allocate((shape.directions, shape.batch, STATE_ROWS, padded), FLOAT),
+            "y": y,
+            "final_h": final_h,
+            "final_c": final_c,
+            "clip": _bound(self.attributes["clip"]),
+            "cell_clip": _bound(self.attributes.get("cell_clip")),
+            "shape": shape,
+        }
+        moves, steps = 1 + shape.steps * MOVES_PER_STEP[self.cell], shape.steps
+        tape.emit(
+            self.kernel, items, laps=ceil_div(moves, span), span=span, **arguments,
+            fault=f"sequence_lens must be from 0 to {steps}, not {{value}}",
+        )  # fmt: skip
+        products = outputs[0].count * GATES[self.cell] * (x.shape[2] + self.hidden)
+        weights = self.recurrence.nbytes + self.projection.weights.nbytes
+        tape.count(2 * products, x.nbytes + outputs[0].nbytes + weights)
+        return outputs
+
+    def _divide(self, x: Operand) -> tuple[Sequences, int, int]:
+        """Also gives the items, and the moves that they make in one lap."""
+        options = self.attributes
+        steps, batch = x.shape[1::-1] if options["layout"] else x.shape[:2]
+        directions, blocks = self.recurrence.shape[:2]
+        rows, size = rows_at_once(self.target.registers), self.recurrence.nbytes // directions
+        chunk = blocks if size <= _UNDIVIDED_BYTES else max(blocks * _ITEM_BYTES // size, 1)
+        move_ns = 50 + maximum(minimum(batch, rows), 2) * (size / 200 + 15 * blocks)
+        flags = options["layout"], options["direction"] == "reverse", options.get("input_forget", 0)
+        shape = Sequences(steps, batch, directions, self.hidden, blocks, chunk, *map(int, flags))
+        items = directions * -(-batch // rows) * -(-blocks // chunk)
+        return shape, items, maximum(math.floor(_ITEM_NS / move_ns), 1) if chunk == blocks else 1
+
+
+def _cell(layer: Layer) -> str:
+    resets_first = layer.op == "GRU" and not layer.attributes["linear_before_reset"]
+    return "gru_reset_first" if resets_first else layer.op.lower()
+
+
+def _activation(layer: Layer) -> str | None:
+    """The one function that squashes values, if the gates are sigmoids."""
+    names = [name.lower() for name in layer.attributes["activations"] or ()]
+    for squash in ("tanh", "relu"):
+        one = {"RNN": [squash], "GRU": ["sigmoid", squash], "LSTM": ["sigmoid", squash, squash]}
+        if names in ([], one[layer.op], 2 * one[layer.op]):
+            return squash
+    return None
+
+
+def _has_fitting_weights(layer: Layer) -> bool:
+    """The operator's rule has not seen the weights yet if the input's rank is open."""
+    tensors = [layer.input(slot) for slot in Recurrent.absorbed]
+    if any(each is not None and (each.value is None or not each.value.size) for each in tensors):
+        return False
+    w, r = layer.operand(_W).array, layer.operand(_R).array
+    if w.ndim != 3 or r.ndim != 3:
+        return False
+    directions, hidden = len(r), r.shape[2]
+    columns = GATES[_cell(layer)] * hidden
+    shapes = (columns, w.shape[2]), (columns, hidden), (2 * columns,), (3 * hidden,)
+    pairs = zip(tensors, shapes, strict=True)
+    return all(each is None or each.shape == (directions, *shape) for each, shape in pairs)
+
+
+def _bound(clip: float | None) -> float:
+    return math.inf if clip is None else clip

@@ -1,0 +1,1 @@
+"""Reductions, searches, rankings and running sums."""

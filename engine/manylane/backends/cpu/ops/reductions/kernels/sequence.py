@@ -1,0 +1,79 @@
+"""Arithmetic sequences and cumulative sums."""
+
+import numpy as np
+
+from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
+from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.vectors import (
+    LANES,
+    Ints,
+    Pointer,
+    kernel,
+    load,
+    local,
+    splat,
+    store,
+    typed,
+)
+from manylane.backends.cpu.vectors.entry import Entry
+
+
+def arithmetic(dtype: str) -> Entry:
+    """`terms` holds the first term and the difference, in 64 bits."""
+    element = getattr(np, dtype)
+    wide = np.float64 if np.dtype(dtype).kind == "f" else np.int64
+
+    @kernel
+    def arithmetic(item: int, terms: Pointer, y: Pointer, count: int, chunk: int) -> None:
+        first, difference = typed(terms, wide)[0], typed(terms, wide)[1]
+        for at in item_range(item, chunk, count):
+            typed(y, element)[at] = first + at * difference
+
+    return arithmetic
+
+
+def running_sum(dtype: str) -> Entry:
+    """Each lap adds `span` positions to a cumulative sum, going on from what is in `y` already.
+
+    A tile's columns are contiguous, and its rows `down` elements apart. Position zero is at the
+    element `origin`, and each is `stride` elements on.
+    """
+    element = getattr(np, dtype)
+
+    @kernel
+    def running_sum(
+        item: int,
+        lap: int,
+        x: Pointer,
+        y: Pointer,
+        origin: int,
+        stride: int,
+        length: int,
+        span: int,
+        exclusive: int,
+        down: int,
+        tiles: Tiles,
+        axes: Ints,
+    ) -> None:
+        first, last = lap * span, min((lap + 1) * span, length)
+        offset, zero = local(item, 1), element(0)
+        for tile in item_range(item, tiles.chunk, tiles.total):
+            rows, width = locate(tiles, axes, tile, offset, 1)
+            for row in range(rows):
+                start = offset[0] + origin + row * down
+                terms, sums = typed(x, element) + start, typed(y, element) + start
+                whole = width - width % LANES
+                for position in range(first, last if whole else first):
+                    for at in range(position * stride, position * stride + whole, LANES):
+                        totals = load(sums + (at - stride)) if position else splat(zero)
+                        if position >= exclusive:
+                            totals += load(terms + (at - exclusive * stride))
+                        store(sums + at, totals)
+                for column in range(whole, width):
+                    total = sums[column + (first - 1) * stride] if first else zero
+                    for position in range(first, last):
+                        if position >= exclusive:
+                            total = element(total + terms[column + (position - exclusive) * stride])
+                        sums[column + position * stride] = total
+
+    return running_sum

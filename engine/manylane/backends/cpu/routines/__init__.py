@@ -1,0 +1,1 @@
+"""Machine code that Python calls directly. Only the compiler's process imports these."""

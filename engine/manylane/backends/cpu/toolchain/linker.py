@@ -1,0 +1,28 @@
+"""The addresses of machine code, by the symbols that an executable knows it by."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
+from manylane.executable.layout import ADVANCE, ASSIST, PLAN
+
+_ROUTINES = {PLAN: "plan.plan", ADVANCE: "walk.advance", ASSIST: "walk.assist"}
+
+
+def link(symbols: Sequence[str]) -> list[int]:
+    """Blocks, and compiles what is not in the cache."""
+    kernels = [*map(_find, symbols)]
+    load_kernels(kernels)
+    return [kernel.address for kernel in kernels]
+
+
+def routines() -> dict[str, Kernel]:
+    return {symbol: _find(symbol) for symbol in _ROUTINES}
+
+
+def _find(symbol: str) -> Kernel:
+    name, options = (_ROUTINES[symbol], {}) if symbol in _ROUTINES else json.loads(symbol)
+    return find_kernel(current_target(), name, **options)

@@ -1,0 +1,78 @@
+"""The memory that Python and machine code share: a blueprint's tables, a plan, and a lane."""
+
+ROUTINES = PLAN, ADVANCE, ASSIST = "plan", "advance", "assist"
+"""What every linker provides besides kernels."""
+
+# A kernel's pointer parameter is `base << OFFSET_BITS | offset`, an offset from one of the run's
+# bases. Weights and code never move, so theirs is base zero, which is address zero.
+OFFSET_BITS = 48
+ABSOLUTE_BASE, TAPE_BASE, ARENA_BASE, FIRST_ARRAY_BASE = range(4)
+MOST_ARRAYS = (1 << 63 - OFFSET_BITS) - FIRST_ARRAY_BASE
+ALIGNMENT = 64
+
+# A blueprint's tables have rows of int32. Registers are numbered: the arguments, the constants, and
+# the result of each operation. A patch or a pointer is written only if its register WHEN is true.
+CODE, FIRST, SECOND, THIRD, OPERATION_FIELDS = range(5)
+# Bytes at POSITION in the words become the low WIDTH bytes of the register VALUE.
+WHEN, POSITION, VALUE, WIDTH, PATCH_FIELDS = range(5)
+# The word at POSITION becomes the place of BUFFER, plus the register VALUE.
+BUFFER, POINTER_FIELDS = 3, 4
+# SIZE is a register. NUMBER is a position among the run's arrays, the weights or the kernels, or
+# for the arena a position among the neighbours: the COUNT buffers that live alongside this one.
+STORAGE, SIZE, NUMBER, COUNT, BUFFER_FIELDS = range(5)
+INPUT, OUTPUT, ARENA, WEIGHT, KERNEL = range(5)
+CROWDED = -1  # as a COUNT: it shares its bytes with no other buffer
+
+# A step calls a kernel for each of its items, and does that for each of its laps in turn. In a
+# blueprint the kernel is a buffer, and items and laps are registers. A plan has rows of int64 for
+# the steps that have work, whose TURN counts all earlier laps, and a last one of no laps.
+STEP_KERNEL, STEP_PARAMETERS, STEP_ITEMS, STEP_LAPS, STEP_LAYER, STEP_FIELDS = range(6)
+STEP_TURN, STEP_NUMBER, STEP_WORDS = range(STEP_FIELDS, STEP_FIELDS + 3)
+ITEM_BITS = 20
+MAX_ITEMS = (1 << ITEM_BITS) - 1
+
+# The planner is given an address and a number of rows for each table, in this order...
+TABLES = [
+    "constants",
+    "operations",
+    "checks",
+    "buffers",
+    "neighbours",
+    "words",
+    "patches",
+    "pointers",
+    "steps",
+    "places",
+]
+CONSTANTS, OPERATIONS, CHECKS, BUFFERS, NEIGHBOURS, WORDS, PATCHES, POINTERS, STEPS, PLACES = range(
+    0, 20, 2
+)
+# ...and then where the parts of a plan begin, in words. A plan starts with the registers.
+ARGUMENT_COUNT, TAPE_AT, STEPS_AT, SCRATCH_AT = range(20, 24)
+SCRATCH_PER_BUFFER = 4  # words, after which come a byte for each register
+
+# A lane. Words that different threads write are 128 bytes apart.
+PAUSE = 0  # set from Python, to make this lane's thread return
+GIVE_WAY = 1  # set from Python: yield the core before each of so many items
+OPEN = 16  # other lanes may join this lane's run
+GUESTS = 17  # how many have
+CLAIM = 32  # turn << 40 | items taken from the front << 20 | items taken from the back
+FINISHED = 33  # items of this turn that are complete
+STEP = 34  # the address of the row of the step that this turn belongs to
+STATUS = 48  # what a kernel that failed returned
+ASSISTED_NS = 49
+FAILED_STEP = 50
+MARK_NS = 64  # when the time of this step started to count
+RESUME = 80  # from here on, written by Python in one go: CLAIM as the run left it
+FIRST_STEP = 81
+SHARED = 82  # whether the run is worth joining
+LAYER_TIMES = 83  # an array to add each layer's time to, or zero
+ARRAY_COUNT = 84
+BASES = 85  # arrays are given as objects, and replaced by the addresses of their data
+
+CONTROL_BYTES = 4 << 20
+SCRATCH_BYTES = 60 << 20
+"""The scratch memory that one work item may use. Pages that are never touched cost nothing."""
+LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES
+
+FINISHED_RUN, FAILED_RUN = -1, -2

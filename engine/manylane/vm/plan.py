@@ -1,0 +1,116 @@
+"""Plans, and the blueprints that machine code makes them from."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from manylane.errors import ModelError
+from manylane.executable import Blueprint, Message, layout
+from manylane.graph import Array
+
+Link: TypeAlias = Callable[[Sequence[str]], list[int]]
+
+_LONGEST_WITH_THE_GIL = 20_000
+"""In words of a plan, which take some 100 microseconds. Getting the GIL back can take longer."""
+_SIGNATURE = (ctypes.c_int64,) * 4
+
+
+class Planner:
+    """A blueprint, with the addresses of its kernels and weights. Any thread may call it."""
+
+    def __init__(self, blueprint: Blueprint, link: Link) -> None:
+        self.blueprint, self.lengths = blueprint, blueprint.lengths
+        routine, *kernels = link([layout.PLAN, *blueprint.kernels])
+        self._places = _places(blueprint, kernels)
+        owners = [self._places if x == "places" else getattr(blueprint, x) for x in layout.TABLES]
+        arguments = sum(blueprint.lengths)
+        registers = arguments + len(blueprint.constants) + len(blueprint.operations)
+        steps = (len(blueprint.steps) + 1) * layout.STEP_WORDS
+        scratch = layout.SCRATCH_PER_BUFFER * len(blueprint.buffers) + registers // 8 + 1
+        *starts, self._size = itertools.accumulate(
+            [registers, len(blueprint.words), steps, scratch]
+        )
+        self.tape_offset, self.steps_offset = 8 * starts[0], 8 * starts[1]
+        tables = [each for table in owners for each in (table.ctypes.data, len(table))]
+        self._description = (ctypes.c_int64 * (len(tables) + 4))(*tables, arguments, *starts)
+        self._set_arguments: Any = struct.Struct(blueprint.argument_types).pack_into
+        kind = ctypes.PYFUNCTYPE if self._size <= _LONGEST_WITH_THE_GIL else ctypes.CFUNCTYPE
+        self._plan = kind(*_SIGNATURE)(routine)
+        shapes = [each.shape for each in blueprint.outputs]
+        self._results = np.array([blueprint.parallel, *itertools.chain(*shapes)], np.intp)
+        edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=1))
+        self._outputs = [
+            (slice(*at), x.dtype) for at, x in zip(edges, blueprint.outputs, strict=True)
+        ]
+
+    def plan(self, arguments: Sequence[Any]) -> Plan | None:
+        """None if they fail a guard. Raises `ModelError` if they fail a check."""
+        words = np.empty(self._size, np.int64)
+        self._set_arguments(words, 0, *arguments)
+        address = words.ctypes.data
+        answer = self._plan(ctypes.addressof(self._description), address, 0)
+        if answer >= 0:
+            results = words[self._results].tolist()
+            outputs = [(tuple(results[part]), dtype) for part, dtype in self._outputs]
+            return Plan(self, words, address, answer, outputs, bool(results[0]))
+        check, overflowed = divmod(-1 - answer, 2)
+        if overflowed:
+            raise ModelError("a size that follows from them is past the limit of 64 bits")
+        if message := self.blueprint.messages[check]:
+            raise ModelError(_fill(message, words))
+        return None
+
+
+class Plan:
+    """A finished tape, which any number of runs can walk at once.
+
+    A run's arrays are its inputs, then one for each of `outputs` (a shape and a type).
+    """
+
+    __slots__ = ("_blueprint", "_words", "arena_bytes", "outputs", "parallel", "steps", "tape")
+
+    def __init__(
+        self,
+        planner: Planner,
+        words: Array,
+        address: int,
+        arena_bytes: int,
+        outputs: list[tuple[tuple[int, ...], Any]],
+        parallel: bool,
+    ) -> None:
+        self._blueprint, self._words = planner.blueprint, words
+        self.tape, self.steps = address + planner.tape_offset, address + planner.steps_offset
+        self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
+
+    def costs(self) -> tuple[Array, Array]:
+        """The ids of its layers, and the operations and bytes of each."""
+        return self._blueprint.costs[:, 0], self._words[self._blueprint.costs[:, 1:]]
+
+    def fault(self, step: int, value: int) -> tuple[int, str]:
+        """The layer of a step whose kernel has reported `value`, and what that means."""
+        message = self._blueprint.faults.get(step, Message("its kernel failed"))
+        layer = int(self._blueprint.steps[step, layout.STEP_LAYER])
+        return layer, _fill(message, self._words, value=value)
+
+
+def _places(blueprint: Blueprint, kernels: Sequence[int]) -> Array:
+    """Where each buffer is, or zero if the planner decides that."""
+    storage, number = blueprint.buffers[:, layout.STORAGE], blueprint.buffers[:, layout.NUMBER]
+    places = (layout.FIRST_ARRAY_BASE + number.astype(np.int64)) << layout.OFFSET_BITS
+    places[storage == layout.ARENA] = 0
+    weights = [each.ctypes.data for each in blueprint.weights]
+    for kind, addresses in ((layout.KERNEL, kernels), (layout.WEIGHT, weights)):
+        places[storage == kind] = np.array(addresses, np.int64)[number[storage == kind]]
+    return places
+
+
+def _fill(message: Message, words: Array, **others: int) -> str:
+    pairs = zip(message.registers, message.reals, strict=True)
+    values = [words.view(np.float64 if is_real else np.int64)[at].item() for at, is_real in pairs]
+    return message.text.format(*values, **others)
