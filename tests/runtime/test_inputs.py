@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import TensorProto as T
 from onnx import helper
@@ -189,3 +190,13 @@ async def test_a_bad_out_is_refused(net):
     ]:
         with pytest.raises(ml.InputError, match=message):
             await net.infer({"a": a, "b": A}, out=out)
+
+
+async def test_an_optional_sequence_is_not_a_tensor(runtime):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+    g (optional(seq(float[2])) x) => (int64 y) { s = OptionalGetElement(x)
+    y = SequenceLength(s) }""")
+    net = await runtime.load(model)
+    assert (await net.infer({"x": (np.ones(2, np.float32),)}))["y"] == 1
+    with pytest.raises(ml.InputError, match="a list of arrays"):
+        await net.infer({"x": np.ones(2, np.float32)})

@@ -25,7 +25,7 @@ def convert(info: TensorInfo, value: object, *, in_place: bool) -> Value:
     if info.kind.startswith("optional"):
         if value is None:
             return None
-        if not (isinstance(value, list) and all(isinstance(each, np.ndarray) for each in value)):
+        if info.kind == "optional":
             return _tensor(info, value, in_place)
     if not isinstance(value, list | tuple):
         raise _mismatch(info, "a list of arrays", type(value).__name__)
