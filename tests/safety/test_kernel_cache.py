@@ -92,7 +92,8 @@ def test_a_damaged_entry_is_replaced(folder, compiles, damage):
 
 def test_an_entry_under_another_name_is_not_used(folder):
     cache.write("one", b"code")
-    (folder / "one").rename(folder / "other")
+    (entry,) = folder.iterdir()
+    entry.rename(entry.with_stem("other"))
     assert cache.read("other") is None
 
 
@@ -151,7 +152,8 @@ def test_a_read_only_cache_is_read(folder, compiles):
     other = dataclasses.replace(current_target(), features="+sse2")
     assert compiles()
     # Permissions would not stop a test that runs as root.
-    with mock.patch("os.mkdir", side_effect=OSError(errno.EROFS, "Read-only file system")):
+    refusal = OSError(errno.EROFS, "Read-only file system")
+    with mock.patch("os.open", side_effect=refusal), mock.patch("os.utime", side_effect=refusal):
         assert [compiles(), compiles(other), compiles(other)] == [False, True, True]
 
 
@@ -161,7 +163,7 @@ def test_a_cache_that_cannot_be_made(folder, compiles):
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, compiles):
-    with mock.patch.object(Path, "write_bytes", side_effect=OSError(errno.ENOSPC, "No space")):
+    with mock.patch.object(Path, "replace", side_effect=OSError(errno.ENOSPC, "No space")):
         assert compiles()
     assert not list(folder.iterdir())
 

@@ -2,9 +2,7 @@
 
 An entry is named by a digest of all that went into it: the kernel's source and the source it
 imports, its options, the target and the compiler's version. So an upgrade or another CPU finds
-no entry, never a wrong one. Entries are renamed into place and carry a checksum, so neither a
-second writer nor damage can be mistaken for code. Where the folder cannot be written, or where
-other users could write it, kernels are compiled in every process.
+no entry, never a wrong one. Entries carry a checksum, so damage cannot be mistaken for code.
 """
 
 from __future__ import annotations
@@ -15,13 +13,13 @@ import hashlib
 import importlib.metadata
 import os
 import re
-import stat
-import tempfile
 from pathlib import Path
 
 import platformdirs
 
+from manylane.cache_folder import CacheFolder
 from manylane.errors import ManylaneError
+from manylane.limits import MAX_KERNEL_CACHE_BYTES
 
 _BACKEND = __name__.rsplit(".", 2)[0]
 _ROOT = Path(__file__).parents[__name__.count(".")]
@@ -60,30 +58,19 @@ def check_unchanged(module: str) -> None:
 
 
 def read(name: str) -> bytes | None:
-    try:
-        content = (folder() / name).read_bytes() if _is_trusted(folder()) else b""
-    except OSError:
-        return None
-    checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-    return body if checksum == _checksum(name, body) else None
+    if file := _entries().open(name):
+        with file, contextlib.suppress(OSError):
+            checksum, body = file.read(_CHECKSUM_BYTES), file.read()
+            return body if checksum == _checksum(name, body) else None
+    return None
 
 
 def write(name: str, body: bytes) -> None:
-    with contextlib.suppress(OSError):
-        folder().mkdir(mode=0o755, parents=True, exist_ok=True)
-        if _is_trusted(folder()):
-            with tempfile.TemporaryDirectory(dir=folder(), prefix=".") as private:
-                draft = Path(private, name)
-                draft.write_bytes(_checksum(name, body) + body)
-                draft.chmod(0o644)  # an image may be warmed by one user and run by another
-                draft.replace(folder() / name)
+    _entries().write(name, [_checksum(name, body), body])
 
 
-def _is_trusted(path: Path) -> bool:
-    status = path.stat()
-    # Many systems give each user a group of their own, and let it write what they create.
-    strangers = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & strangers
+def _entries() -> CacheFolder:
+    return CacheFolder(folder(), "kernel", MAX_KERNEL_CACHE_BYTES)
 
 
 def _checksum(name: str, body: bytes) -> bytes:
