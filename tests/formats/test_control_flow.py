@@ -3,7 +3,7 @@ import pytest
 
 import manylane as ml
 from manylane.formats import read_model
-from manylane.operators import control_flow, sequences
+from manylane.operators.flow import sequences, subgraphs
 from tests.formats.helpers import assert_agrees, floats, model, run
 
 GROWING = """
@@ -156,7 +156,7 @@ def test_an_endless_loop_obeys_its_timeout():
 
 
 def test_scan_outputs_are_bounded(monkeypatch):
-    monkeypatch.setattr(control_flow, "MAX_TENSOR_BYTES", 1000)
+    monkeypatch.setattr(subgraphs, "MAX_TENSOR_BYTES", 1000)
     with pytest.raises(ml.InputError, match="limit of 1,000 bytes"):
         run(model(ENDLESS), x=floats(3))
 

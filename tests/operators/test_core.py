@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from manylane import ModelError
 from manylane.graph import Tensor, dims
 from manylane.operators import OPERATORS, compute, make_layer
-from manylane.operators.slicing import slice_spans
+from manylane.operators.movement.slicing import slice_spans
 from tests.formats.helpers import model, run_onnxruntime
 
 N, M = dims.symbol("x", 0), dims.symbol("x", 1)

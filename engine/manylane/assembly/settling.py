@@ -15,7 +15,7 @@ from manylane.backends.native.workload import checked_shapes
 from manylane.graph import Array, DType, Layer
 from manylane.graph.dims import substitute
 from manylane.operators import OPERATORS, compute
-from manylane.operators.reductions import reduction_axes
+from manylane.operators.arithmetic.reductions import reduction_axes
 from manylane.tracing import branching, maximum, minimum, no, single, where
 from manylane.tracing.word import real
 

@@ -22,7 +22,7 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.faults import blame
 from manylane.graph import Array, Layer, Tensor, Unknown
 from manylane.operators.application import compute, make_layer
-from manylane.operators.definition import OPERATORS, Meaning, Operator
+from manylane.operators.definition import OPERATORS, Catalogue, Meaning, Operator
 from manylane.operators.elements import REALS, Elements, family
 from manylane.operators.foresight import Foresight
 from manylane.operators.signature import check_arguments
@@ -100,7 +100,7 @@ class Composite(Operator):
         return dict(list(inspect.signature(self.compute).parameters.items())[1:])
 
 
-COMPOSITES: dict[str, Composite] = {}
+COMPOSITES = Catalogue()
 """Importers look here first: a name that `OPERATORS` has too is narrowed to what that takes."""
 
 
@@ -108,7 +108,7 @@ def composite(*names: str) -> Callable[[Meaning], Meaning]:
     """Adds the decorated expansion to `COMPOSITES`."""
 
     def define(expansion: Meaning) -> Meaning:
-        COMPOSITES.update({name: Composite(name, expansion) for name in names})
+        COMPOSITES.defined.update({name: Composite(name, expansion) for name in names})
         return expansion
 
     return define

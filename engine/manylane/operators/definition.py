@@ -18,11 +18,14 @@ A meaning raises `ModelError` for values that it cannot take. Any other exceptio
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import typing
+from collections import UserDict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike
@@ -114,14 +117,27 @@ class Operator:
         return sum(p.default is p.empty for p in slots), float("inf") if variadic else len(slots)
 
 
-OPERATORS: dict[str, Operator] = {}
+class Catalogue(UserDict[str, Operator]):
+    """Operators by name. The families, which take long to import, add theirs at the first use."""
+
+    def __init__(self) -> None:
+        self.defined: dict[str, Operator] = {}
+
+    @cached_property
+    def data(self) -> dict[str, Operator]:  # type: ignore[override]
+        for file in sorted(Path(__file__).parent.glob("*/[a-z]*.py")):
+            importlib.import_module(f"{__package__}.{file.parent.name}.{file.stem}")
+        return self.defined
+
+
+OPERATORS = Catalogue()
 
 
 def operator(name: str, **rules: Any) -> Callable[[Meaning], Meaning]:
     """Adds the decorated meaning to `OPERATORS`. `rules` are the fields of `Operator`."""
 
     def define(compute: Meaning) -> Meaning:
-        OPERATORS[name] = Operator(name, compute, **rules)
+        OPERATORS.defined[name] = Operator(name, compute, **rules)
         return compute
 
     return define

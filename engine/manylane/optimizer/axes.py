@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from manylane.graph import Layer, Tensor
-from manylane.operators.slicing import pad_widths
+from manylane.operators.movement.slicing import pad_widths
 
 
 def axis_of(layer: Layer) -> int:

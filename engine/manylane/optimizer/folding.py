@@ -7,7 +7,7 @@ from manylane.graph import Graph, Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES
 from manylane.operators import infer
 from manylane.operators.allowance import Allowance
-from manylane.operators.control_flow import refresh_empty_scans
+from manylane.operators.flow.subgraphs import refresh_empty_scans
 from manylane.operators.symbolic import evaluate_symbolically
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.families import WEIGHTED

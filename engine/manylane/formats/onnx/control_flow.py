@@ -15,7 +15,7 @@ from manylane.formats.onnx.node import Node
 from manylane.graph import Array, Graph, Shape, Tensor, dims
 from manylane.operators import infer, make_layer
 from manylane.operators.arguments import normalize_axis, with_dim
-from manylane.operators.control_flow import empty_scan, one_for_each
+from manylane.operators.flow.subgraphs import empty_scan, one_for_each
 
 _GUESSES = 3
 

@@ -13,7 +13,7 @@ from manylane.formats.onnx.node import Node
 from manylane.formats.onnx.values import declared_tensor
 from manylane.graph import Tensor
 from manylane.operators.arguments import is_float
-from manylane.operators.reductions import REDUCERS
+from manylane.operators.arithmetic.reductions import REDUCERS
 
 Upgrade: TypeAlias = Callable[[Node], None]
 

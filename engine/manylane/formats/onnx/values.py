@@ -17,7 +17,7 @@ from manylane.formats.mistakes import mistake
 from manylane.graph import Array, DType, Kind, Tensor, dims
 from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
-from manylane.operators.casts import bit_width
+from manylane.operators.arithmetic.casts import bit_width
 
 TYPE_ATTRIBUTES = frozenset(
     {

@@ -16,7 +16,7 @@ from manylane.errors import ModelError
 from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer, Links, Tensor
 from manylane.graph.dims import broadcast
-from manylane.operators.shapes import permutation
+from manylane.operators.movement.shapes import permutation
 from manylane.tracing import (
     branching,
     ceil_div,

@@ -11,7 +11,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Array, Layer
-from manylane.operators.forest import MODES
+from manylane.operators.classical.forest import MODES
 
 _WALKS = 8
 _TREES_PER_STEP = 256 * _WALKS

@@ -14,7 +14,7 @@ from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Layer
 from manylane.limits import MAX_TENSOR_BYTES
-from manylane.operators.pooling import pool_window
+from manylane.operators.spatial.pooling import pool_window
 from manylane.tracing import (
     branching,
     maximum,

@@ -16,7 +16,7 @@ from manylane.backends.native.workload import Fusion
 from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer, Links
 from manylane.operators import OPERATORS
-from manylane.operators.resize import Stretching, changing_axes, reach
+from manylane.operators.spatial.resize import Stretching, changing_axes, reach
 from manylane.tracing import (
     branching,
     maximum,

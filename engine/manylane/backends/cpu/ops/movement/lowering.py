@@ -22,8 +22,8 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.operators.shapes import permutation
-from manylane.operators.slicing import pad_widths, slice_spans
+from manylane.operators.movement.shapes import permutation
+from manylane.operators.movement.slicing import pad_widths, slice_spans
 from manylane.tracing import (
     all_of,
     branching,

@@ -18,7 +18,7 @@ from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Array, Layer
-from manylane.operators.windows import Window, transposed_window
+from manylane.operators.spatial.windows import Window, transposed_window
 from manylane.tracing import (
     branching,
     ceil_div,

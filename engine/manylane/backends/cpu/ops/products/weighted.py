@@ -16,7 +16,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array, Layer
-from manylane.operators.windows import Window, window
+from manylane.operators.spatial.windows import Window, window
 from manylane.tracing import (
     all_of,
     branching,

@@ -22,7 +22,7 @@ from manylane.backends.native.tape import Tape
 from manylane.backends.native.workload import Fusion
 from manylane.graph import DType, Layer, Links
 from manylane.limits import MAX_TENSOR_BYTES
-from manylane.operators.reductions import reduction_axes
+from manylane.operators.arithmetic.reductions import reduction_axes
 from manylane.tracing import (
     ceil_div,
     maximum,

@@ -12,11 +12,11 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
 from manylane.operators.arguments import require_scalar, require_shape, same_type, widened
+from manylane.operators.arithmetic.elementwise import erf
 from manylane.operators.definition import Meaning, ShapeRule, operator, same_shape
 from manylane.operators.elements import (
     REALS,
 )
-from manylane.operators.elementwise import erf
 
 
 def activation(name: str, shape: ShapeRule = same_shape) -> Callable[[Meaning], Meaning]:

@@ -29,7 +29,14 @@ from manylane.operators.operands import (
     shared_float_type,
     split_channels,
 )
-from manylane.operators.windows import AutoPad, Ints, fold, transposed_window, unfold, window
+from manylane.operators.spatial.windows import (
+    AutoPad,
+    Ints,
+    fold,
+    transposed_window,
+    unfold,
+    window,
+)
 
 
 def kernel_of(x: Tensor, weights: Tensor, kernel_shape: Ints) -> Shape:

@@ -16,8 +16,8 @@ from manylane.operators.arguments import (
     same_type,
     with_dim,
 )
-from manylane.operators.creation import FLOAT32
 from manylane.operators.definition import always, operator
+from manylane.operators.movement.creation import FLOAT32
 
 
 def check_sequence_size(length: int, nbytes: int) -> None:

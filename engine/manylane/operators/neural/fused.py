@@ -12,7 +12,7 @@ from manylane.graph import DType, Tensor
 from manylane.limits import MAX_WINDOW
 from manylane.operators.arguments import normalize_axis, require_integers
 from manylane.operators.composite import Emitter, Results, composite
-from manylane.operators.creation import FLOAT32
+from manylane.operators.movement.creation import FLOAT32
 from manylane.operators.operands import (
     expect_positive,
     expect_rank,
@@ -20,7 +20,7 @@ from manylane.operators.operands import (
     expect_together,
     shared_float_type,
 )
-from manylane.operators.windows import AutoPad, Ints
+from manylane.operators.spatial.windows import AutoPad, Ints
 
 Activation: TypeAlias = Literal[
     "",

@@ -23,7 +23,7 @@ from manylane.operators.elements import (
     ANYTHING,
     INTEGERS,
 )
-from manylane.operators.gathering import (
+from manylane.operators.movement.gathering import (
     element_positions,
     gather_elements_shape,
     gather_nd_shape,

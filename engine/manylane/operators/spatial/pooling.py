@@ -26,7 +26,14 @@ from manylane.operators.operands import (
     restore_channels,
     split_channels,
 )
-from manylane.operators.windows import AutoPad, Ints, Window, taps, transposed_window, window
+from manylane.operators.spatial.windows import (
+    AutoPad,
+    Ints,
+    Window,
+    taps,
+    transposed_window,
+    window,
+)
 
 
 def pool_window(

@@ -8,16 +8,7 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
-from manylane.operators.composite import Emitter, Results, composite
-from manylane.operators.definition import operator
-from manylane.operators.operands import (
-    divide_evenly,
-    expect_positive,
-    expect_rank,
-    expect_shape,
-    float_type,
-)
-from manylane.operators.predictors import (
+from manylane.operators.classical.predictors import (
     Floats,
     Integers,
     Strings,
@@ -29,6 +20,15 @@ from manylane.operators.predictors import (
     table_of,
     transformed,
     two_sided,
+)
+from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.definition import operator
+from manylane.operators.operands import (
+    divide_evenly,
+    expect_positive,
+    expect_rank,
+    expect_shape,
+    float_type,
 )
 
 Kernel: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Tensor
-from manylane.operators.attention import (
+from manylane.operators.attention.standard import (
     as_bias,
     merge_heads,
     per_head_product,

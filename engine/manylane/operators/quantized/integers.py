@@ -12,16 +12,16 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div
 from manylane.operators.arguments import normalize_axis, require_family, same_type, widen
-from manylane.operators.convolution import conv, conv_shape
+from manylane.operators.arithmetic.matrices import matmul_shape
 from manylane.operators.definition import operator
 from manylane.operators.elements import (
     FLOATS,
     QUANTIZED,
     REALS,
 )
-from manylane.operators.matrices import matmul_shape
 from manylane.operators.operands import along, expect_shape, expect_stretches, float_type
-from manylane.operators.windows import AutoPad, Ints
+from manylane.operators.spatial.convolution import conv, conv_shape
+from manylane.operators.spatial.windows import AutoPad, Ints
 
 
 def quantized_shape(

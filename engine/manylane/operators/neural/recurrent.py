@@ -18,7 +18,7 @@ from manylane.operators.elements import (
     INTEGERS,
 )
 from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
-from manylane.operators.quantization import dequantize_linear, dynamic_quantize_linear
+from manylane.operators.quantized.integers import dequantize_linear, dynamic_quantize_linear
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Floats: TypeAlias = Sequence[float] | None

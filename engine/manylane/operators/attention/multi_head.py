@@ -10,7 +10,7 @@ import numpy as np
 from manylane.errors import UnsupportedError
 from manylane.graph import Tensor
 from manylane.operators.arguments import require_integers
-from manylane.operators.attention import (
+from manylane.operators.attention.standard import (
     after,
     as_bias,
     band_bias,
@@ -22,7 +22,7 @@ from manylane.operators.attention import (
 )
 from manylane.operators.composite import Emitter, Flag, Results, composite, refuse
 from manylane.operators.operands import expect_rank, expect_together
-from manylane.operators.quantized import matmul_integer_to_float
+from manylane.operators.quantized.wrapped import matmul_integer_to_float
 
 
 def _padding_bias(emit: Emitter, mask: Tensor | None, key: Tensor, penalty: float) -> Tensor | None:

@@ -9,10 +9,8 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Tensor
-from manylane.operators.composite import Emitter, Results, composite, integers
-from manylane.operators.elements import FLOATS, INTEGERS, family
-from manylane.operators.forest import MODES
-from manylane.operators.predictors import (
+from manylane.operators.classical.forest import MODES
+from manylane.operators.classical.predictors import (
     Floats,
     Integers,
     Strings,
@@ -23,6 +21,8 @@ from manylane.operators.predictors import (
     transformed,
     two_sided,
 )
+from manylane.operators.composite import Emitter, Results, composite, integers
+from manylane.operators.elements import FLOATS, INTEGERS, family
 
 
 @composite("ai.onnx.ml.TreeEnsemble")

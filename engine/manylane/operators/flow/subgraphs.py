@@ -18,7 +18,7 @@ from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
 from manylane.operators.arguments import normalize_axis, require_integers
 from manylane.operators.definition import Body, Steps, operator
-from manylane.operators.sequences import check_sequence_size, only
+from manylane.operators.flow.sequences import check_sequence_size, only
 
 Ints: TypeAlias = tuple[int, ...] | None
 Item = TypeVar("Item")

@@ -9,12 +9,12 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import require_scalar, whole, widen
-from manylane.operators.creation import FLOAT32, given_or_like
 from manylane.operators.definition import operator, same_shape
 from manylane.operators.elements import (
     ORDERED,
     REALS,
 )
+from manylane.operators.movement.creation import FLOAT32, given_or_like
 
 INT32 = np.dtype(np.int32)
 

@@ -10,9 +10,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Tensor
 from manylane.operators.composite import Emitter, Results, composite, slots
-from manylane.operators.fused import embed_layer_norm
+from manylane.operators.neural.fused import embed_layer_norm
 from manylane.operators.operands import expect_together
-from manylane.operators.windows import AutoPad, Ints
+from manylane.operators.spatial.windows import AutoPad, Ints
 
 
 def _real(emit: Emitter, x: Any, scale: Any, zero: Tensor | None, axis: int = 1) -> Tensor:

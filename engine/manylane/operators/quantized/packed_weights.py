@@ -19,8 +19,10 @@ from manylane.operators.arguments import (
     widen,
     with_dim,
 )
+from manylane.operators.classical.predictors import probit
 from manylane.operators.composite import Emitter, Flag, Results, composite, slots
 from manylane.operators.definition import operator
+from manylane.operators.neural.recurrent import Direction, Floats
 from manylane.operators.operands import (
     divide_evenly,
     expect_positive,
@@ -29,8 +31,6 @@ from manylane.operators.operands import (
     expect_stretches,
     float_type,
 )
-from manylane.operators.predictors import probit
-from manylane.operators.recurrent import Direction, Floats
 
 Bits: TypeAlias = Literal[2, 4, 8]
 

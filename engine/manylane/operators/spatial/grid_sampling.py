@@ -12,7 +12,6 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
-from manylane.operators.convolution import apply_filters, conv_shape
 from manylane.operators.definition import operator
 from manylane.operators.elements import (
     FLOATS,
@@ -26,8 +25,9 @@ from manylane.operators.operands import (
     float_type,
     shared_float_type,
 )
-from manylane.operators.resize import cubic_weight
-from manylane.operators.windows import Ints, window
+from manylane.operators.spatial.convolution import apply_filters, conv_shape
+from manylane.operators.spatial.resize import cubic_weight
+from manylane.operators.spatial.windows import Ints, window
 
 Tap = tuple[Array, Array]
 """Along one axis, a whole coordinate and its weight, each [batch, points]."""

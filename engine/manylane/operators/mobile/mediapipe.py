@@ -17,7 +17,7 @@ from manylane.operators.operands import (
     expect_shape,
     shared_float_type,
 )
-from manylane.operators.windows import AutoPad, taps, window
+from manylane.operators.spatial.windows import AutoPad, taps, window
 
 
 def argmax_pool_shapes(x: Tensor, *, kernel_shape: Sequence[int], **sliding: Any) -> list[Shape]:

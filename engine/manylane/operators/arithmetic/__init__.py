@@ -1,0 +1,1 @@
+"""Operators that compute with numbers, whatever they stand for."""

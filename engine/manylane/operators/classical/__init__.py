@@ -1,0 +1,1 @@
+"""Machine learning without neural networks: ai.onnx.ml, and strings."""

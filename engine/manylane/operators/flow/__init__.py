@@ -1,0 +1,1 @@
+"""Subgraphs, sequences and optionals."""

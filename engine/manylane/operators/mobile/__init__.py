@@ -1,0 +1,1 @@
+"""What TFLite's models need and ONNX lacks."""

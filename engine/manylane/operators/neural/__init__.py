@@ -1,0 +1,1 @@
+"""The layers of neural networks that are neither spatial nor attention."""

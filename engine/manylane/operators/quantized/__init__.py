@@ -1,0 +1,1 @@
+"""Operators on numbers that are stored in few bits."""

@@ -1,0 +1,1 @@
+"""Operators on images, volumes and other grids."""
