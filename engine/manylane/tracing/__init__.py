@@ -5,7 +5,7 @@ leave a `Trace`: a straight list of operations and checks, which machine code ev
 shape. With plain numbers all of this module's functions simply compute.
 """
 
-from manylane.tracing.trace import Trace, branching, require, when
+from manylane.tracing.trace import Trace, branching, remembered, require, when
 from manylane.tracing.word import (
     Word,
     all_of,
@@ -31,6 +31,7 @@ __all__ = [
     "maximum",
     "minimum",
     "no",
+    "remembered",
     "require",
     "single",
     "surely",

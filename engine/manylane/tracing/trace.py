@@ -8,11 +8,12 @@ request that fails the guard needs another trace.
 from __future__ import annotations
 
 import contextvars
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from manylane.tracing import operations as op
 from manylane.tracing.word import HIGHEST, LOWEST, Word, is_word, no, single, where
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_BRANCHES = 200
 _current: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
@@ -82,6 +84,7 @@ class Trace:
         self._branch: _Path | None = None
         self._branches = 0
         self._recorded: dict[Hashable, Word] = {}
+        self.results: dict[Hashable, Any] = {}
         self._outcomes: dict[Hashable, _Outcome] = {}
         self._values = None if sample is None else list(sample)
 
@@ -211,6 +214,19 @@ def branching(function: Callable[[], T], key: Hashable = None) -> T:
     The result is numbers in tuples and lists. It is remembered by `key`, if there is one.
     """
     return _current.get().branching(function, key)
+
+
+def remembered(function: Function) -> Function:
+    """For a pure function of numbers and tuples, which a network's blocks will call alike."""
+
+    @functools.wraps(function)
+    def recall(*arguments: Any) -> Any:
+        results, key = _current.get().results, (function, arguments)
+        if key not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return cast(Function, recall)
 
 
 def _merge(condition: Word, ours: _Outcome, theirs: _Outcome) -> _Outcome:

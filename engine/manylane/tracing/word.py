@@ -129,7 +129,8 @@ class Word:
         return _equal(self, _plain(other)) if isinstance(other, _NUMBERS) else False
 
     def __ne__(self, other: Any) -> Any:
-        return no(self == other)
+        is_same = self.high == 1 and self.low == 0 and type(other) is int and not other
+        return self if is_same else no(self == other)
 
     def __and__(self, other: Any) -> Any:
         """Of truth values. If this one is false, `other` may be spoiled."""
@@ -161,7 +162,8 @@ class Word:
         return format(self)
 
 
-_NUMBERS = (int, float, np.number, np.bool_)
+_REALS = (float, np.floating)
+_NUMBERS = (Word, int, float, np.number, np.bool_)
 
 
 def is_word(value: object) -> bool:
@@ -242,10 +244,12 @@ def single_bits(word: Word) -> Word:
 
 def _record(code: int, bounds: tuple[int, int] | None, *operands: Any) -> Any:
     if bounds is not None:
-        # What lies beyond is spoiled, and bounds that were multiplied on would grow without end.
-        bounds = min(max(bounds[0], LOWEST), 1 << 62), max(min(bounds[1], HIGHEST), -(1 << 62))
-        if bounds[0] == bounds[1] and abs(bounds[0]) < 1 << 62:
-            return bounds[0]
+        low, high = bounds
+        if low < LOWEST or high > HIGHEST:
+            # What lies beyond is spoiled, and such bounds could grow without end.
+            bounds = min(max(low, LOWEST), 1 << 62), max(min(high, HIGHEST), -(1 << 62))
+        elif low == high:
+            return low
     word = operands[0] if type(operands[0]) is Word else operands[1]
     return word.trace.record(code, operands, bounds)
 
@@ -255,7 +259,8 @@ def _plain(number: Any) -> Any:
 
 
 def _is_real(a: Any, b: Any) -> bool:
-    return isinstance(a, float | np.floating) or isinstance(b, float | np.floating)
+    is_real = a.is_real if type(a) is Word else isinstance(a, _REALS)
+    return is_real or (b.is_real if type(b) is Word else isinstance(b, _REALS))
 
 
 def _bounds(number: Any) -> tuple[int, int]:

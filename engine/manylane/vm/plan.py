@@ -18,7 +18,8 @@ Link: TypeAlias = Callable[[Sequence[str]], list[int]]
 
 _LONGEST_WITH_THE_GIL = 20_000
 """In words of a plan, which take some 100 microseconds. Getting the GIL back can take longer."""
-_SIGNATURE = (ctypes.c_int64,) * 4
+_SIGNATURE = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # quicker than `.ctypes`
 
 
 class Planner:
@@ -53,8 +54,8 @@ class Planner:
         """None if they fail a guard. Raises `ModelError` if they fail a check."""
         words = np.empty(self._size, np.int64)
         self._set_arguments(words, 0, *arguments)
-        address = words.ctypes.data
-        answer = self._plan(ctypes.addressof(self._description), address, 0)
+        address = _address_of(_first_byte(words.data))
+        answer = self._plan(self._description, address)
         if answer >= 0:
             results = words[self._results].tolist()
             outputs = [(tuple(results[part]), dtype) for part, dtype in self._outputs]

@@ -22,6 +22,7 @@ from manylane.tracing import (
     maximum,
     minimum,
     no,
+    remembered,
     surely,
     when,
     where,
@@ -47,12 +48,20 @@ def emit_tiles(
     **arguments: Any,
 ) -> None:
     """Adds a step that covers `axes` with tiles of `shape`, which lie `along` two of them."""
+    items, tiles, table = _cover(tuple(axes), shape, tile_ns, along)
+    tape.emit(kernel, items, tiles=tiles, axes=table, **arguments)
+
+
+@remembered
+def _cover(
+    axes: tuple[Axis, ...], shape: tuple[int, int], tile_ns: float, along: tuple[int, int]
+) -> tuple[int, Tiles, tuple[int, ...]]:
     rows, columns = (at + len(axes) if surely(at < 0) else at for at in along)
     total, table = tile_table(axes, rows, columns, *shape)
     items, chunk = split(total, tile_ns + 10)
     rank = len(table) // (len(axes[0]) + 2)
     tiles = Tiles(total, chunk, rank, _pick(axes, rows)[0], _pick(axes, columns)[0], *shape)
-    tape.emit(kernel, items, tiles=tiles, axes=table, **arguments)
+    return items, tiles, table
 
 
 def _pick(axes: Sequence[Axis], position: int) -> Axis:
@@ -62,6 +71,7 @@ def _pick(axes: Sequence[Axis], position: int) -> Axis:
     return picked
 
 
+@remembered
 def row_tile(rows: int, size: int, row_ns: float = ROW_NS) -> tuple[tuple[int, int], float]:
     """A tile's shape and cost, for `rows` of `size` bytes that each cost `row_ns` besides.
 
@@ -79,6 +89,16 @@ def emit_rows(
     for _ in when(rows * size):
         axes = [(rows, 1, 0), (size, 0, 1)]
         emit_tiles(tape, kernel, axes, *row_tile(rows, size, row_ns), **arguments)
+
+
+@remembered
+def _long_axis(*axes: Axis) -> tuple[int, Axis]:
+    """Each tile costs some divisions, so its rows had better be many."""
+    inner = most = 0
+    for at, axis in enumerate(axes):
+        length = minimum(axis[0], _LONG_AXIS)
+        inner, most = where(length >= most, at, inner), maximum(length, most)
+    return inner, _pick(axes, inner)
 
 
 def shifted(operand: Operand, nbytes: int) -> Operand:
@@ -146,12 +166,7 @@ class StridedCopy(Movement):
             self._copy_rows(tape, x, y, axes, size * where(is_run, length, 1))
 
     def _copy_rows(self, tape: Tape, x: Operand, y: Operand, axes: list[Axis], size: int) -> None:
-        # Each tile costs some divisions, so its rows had better be many.
-        inner = most = 0
-        for at, axis in enumerate(axes):
-            length = minimum(axis[0], _LONG_AXIS)
-            inner, most = where(length >= most, at, inner), maximum(length, most)
-        rows, x_stride, y_stride = _pick(axes, inner)
+        inner, (rows, x_stride, y_stride) = _long_axis(*axes)
         emit_tiles(
             tape, self.strided, [*axes, (size, 1, 1)], *row_tile(rows, size), (inner, -1),
             x=x, y=y, x_stride=x_stride, y_stride=y_stride,

@@ -11,6 +11,7 @@ from manylane.tracing import (
     is_word,
     maximum,
     minimum,
+    remembered,
     surely,
     where,
 )
@@ -43,6 +44,11 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
 
     Where their number depends on the request, those that are spare come first, with a length of 1.
     """
+    return list(_merged(*axes))
+
+
+@remembered
+def _merged(*axes: Axis) -> list[Axis]:
     merged: list[Axis] = []
     for axis in axes:
         length, *strides = axis
@@ -63,6 +69,7 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
+@remembered
 def even_part(length: int, most: int, multiple: int = 1) -> int:
     """The size of about equal parts of at most `most`, so that the last one is no sliver."""
     parts = ceil_div(length, maximum(most, 1))
