@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 from PIL import Image
 
 import manylane as ml
@@ -58,3 +59,47 @@ def imagenet_label(scores):
 
 PHOTOGRAPHS = {"parrot.jpg": "macaw", "hot_dog.jpg": "hotdog", "cat.bmp": "cat"}
 """A word of each photograph's ImageNet label."""
+
+
+def onnx_oracle(source, *feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    # Without this, its integer products saturate on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(source, options)
+    return [session.run(None, feed) for feed in feeds]
+
+
+SENSITIVE = "DynamicQuantizeLinear DynamicQuantizeLSTM Floor Round Sin Cos Atan Greater Less Div"
+
+
+def layer_boundaries(graph):
+    """Where a last bit becomes a step: after a fixed quantization, or before what magnifies it."""
+    computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
+    weights = {initializer.name for initializer in graph.initializer}
+    fixed = [n for n in graph.node if n.op_type == "QuantizeLinear" and n.input[0] not in weights]
+    others = [x for n in graph.node if n.op_type in SENSITIVE.split() for x in n.input[:2]]
+    return [*(node.output[0] for node in fixed), *(x for x in others if x in computed)]
+
+
+def assert_layers_agree(path, feed):
+    """Each layer reads ONNX Runtime's own tensors, so that differences do not add up."""
+    model = onnx.load(path)
+    graph, boundaries = model.graph, dict.fromkeys(layer_boundaries(model.graph))
+    assert len(boundaries) > 20
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, boundaries))
+    names = [output.name for output in graph.output]
+    expected = dict(zip(names, *onnx_oracle(model.SerializeToString(), feed), strict=True))
+    for boundary in boundaries:
+        value = feed[f"{boundary} given"] = expected[boundary]
+        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(f"{boundary} given", code, value.shape)
+        )
+    for node in graph.node:
+        node.input[:] = [f"{each} given" if each in boundaries else each for each in node.input]
+    for output, ours in zip(names, *run(model, feed), strict=True):
+        check = assert_within_a_step if ours.itemsize == 1 else assert_close
+        check(ours, expected[output], output)

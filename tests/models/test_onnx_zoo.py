@@ -3,8 +3,6 @@
 import asyncio
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 
 import manylane as ml
@@ -14,18 +12,11 @@ from tests.models import checks
 QUANTIZED = ["resnet50_qdq.onnx", "minilm_l6_dynq.onnx"]
 
 
-def oracle(source, *feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    # Without this, its integer products saturate on x86 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(source, options)
-    return [session.run(None, feed) for feed in feeds]
-
-
 def assert_agrees(name, *feeds):
     path = zoo.path(name)
-    for actual, expected in zip(checks.run(path, *feeds), oracle(path, *feeds), strict=True):
+    for actual, expected in zip(
+        checks.run(path, *feeds), checks.onnx_oracle(path, *feeds), strict=True
+    ):
         for ours, theirs in zip(actual, expected, strict=True):
             checks.assert_close(ours, theirs)
 
@@ -61,34 +52,9 @@ def test_other_shapes_and_branches():
     assert_agrees("silero_vad_f32.onnx", {"input": audio, "state": state, "sr": np.array(8000)})
 
 
-def layer_boundaries(graph):
-    """Where a last bit becomes a step: after a fixed quantization, or before a dynamic one."""
-    constants = {initializer.name for initializer in graph.initializer}
-    fixed = [n for n in graph.node if n.op_type == "QuantizeLinear" and n.input[0] not in constants]
-    dynamic = [node for node in graph.node if node.op_type == "DynamicQuantizeLinear"]
-    return [*(node.output[0] for node in fixed), *(node.input[0] for node in dynamic)]
-
-
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_quantized_layers(name):
-    """Each layer reads ONNX Runtime's own tensors, so that differences do not add up."""
-    model, feed = onnx.load(zoo.path(name)), zoo.feed(name)
-    graph, boundaries = model.graph, dict.fromkeys(layer_boundaries(model.graph))
-    assert len(boundaries) > 20
-    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, boundaries))
-    names = [output.name for output in graph.output]
-    expected = dict(zip(names, *oracle(model.SerializeToString(), feed), strict=True))
-    for boundary in boundaries:
-        value = feed[f"{boundary} given"] = expected[boundary]
-        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        graph.input.append(
-            onnx.helper.make_tensor_value_info(f"{boundary} given", code, value.shape)
-        )
-    for node in graph.node:
-        node.input[:] = [f"{each} given" if each in boundaries else each for each in node.input]
-    for output, ours in zip(names, *checks.run(model, feed), strict=True):
-        check = checks.assert_within_a_step if ours.itemsize == 1 else checks.assert_close
-        check(ours, expected[output], output)
+    checks.assert_layers_agree(zoo.path(name), zoo.feed(name))
 
 
 @pytest.mark.parametrize("name", ["resnet50_f32.onnx", "resnet50_qdq.onnx", "squeezenet_f16.onnx"])
