@@ -87,7 +87,7 @@ def _fusion(
     match: _Match, operands: list[Tensor], mask: Tensor | None, zero_nans: bool
 ) -> Fusion | None:
     y = match.part[0].output
-    if len(set(operands)) < 3 or y.shape is None:
+    if len(set(operands)) < 3 or y.shape is None or y.exact:
         return None
     q, q_order = match.untransposed(match.unscaled(operands[0]), any_order=False)
     k, k_order = match.untransposed(match.unscaled(operands[1]), any_order=True)

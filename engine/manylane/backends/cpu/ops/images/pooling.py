@@ -100,16 +100,13 @@ class Pool(TiledWorkload):
             maximum(rows - 1, 0) // _GLOBAL_ROWS + 1,
             minimum(maximum(rows, 1), _GLOBAL_ROWS),
         )
-        # No tap counts, which leaves sums to be divided once, by way of the gain.
+        # No tap counts, which leaves sums to be divided once, by `total`.
         axes = [
             Slide(rows, left, taps, taps, 1, 0, 0, 0),
             Slide(abreast, 1, abreast, 1, 1, 0, 0, 0),
         ]
         for _ in when(left == 1):
-            gain, codes = self.stage(first, True)
-            if "Average" in self.op:
-                gain = where(total, gain / maximum(total, 1), math.nan)
-            self._emit(tape, x, y, images, channels, axes, gain, codes)
+            self._emit(tape, x, y, images, channels, axes, *self.stage(first, True), total)
         for _ in when(left != 1):
             sums = tape.allocate((images, left, channels), self.between)
             self._emit(tape, x, sums, images, channels, axes, *self.stage(first, False))
@@ -125,6 +122,7 @@ class Pool(TiledWorkload):
         axes: list[Slide],
         gain: float,
         codes: Codes,
+        fewest: int = 1,
     ) -> None:
         depth, height, width = (_FLAT, _FLAT, *axes)[-3:]
         above, span = depth.kernel * height.kernel, (width.kernel - 1) * width.dilation + 1
@@ -141,6 +139,7 @@ class Pool(TiledWorkload):
             y=y,
             size=x.count,
             gain=gain,
+            fewest=fewest,
             codes=codes,
             tiles=tiles,
             depth=depth,

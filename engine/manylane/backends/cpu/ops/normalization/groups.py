@@ -27,7 +27,9 @@ class GroupNormalization(CpuWorkload):
     @classmethod
     def accepts(cls, layer: Layer) -> bool:
         in_float32 = layer.attributes.get("stash_type") != "float64"
-        return super().accepts(layer) and layer.attributes["channels_last"] and in_float32
+        # The kernel multiplies by a reciprocal, which an `exact` output does not allow.
+        suits = layer.attributes["channels_last"] and in_float32 and not layer.output.exact
+        return suits and super().accepts(layer)
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)

@@ -87,6 +87,7 @@ class OverTrailingAxes(AlongAxis):
         return (
             super().accepts(layer)
             and len(layer.outputs) == 1
+            and not layer.output.exact  # the kernel multiplies by a reciprocal
             and layer.attributes["stash_type"] != "float64"
             and all(_spans_a_row(each, x, layer.attributes["axis"]) for each in weights)
         )

@@ -47,7 +47,7 @@ def tile_sizes(linear: Linear, target: Target) -> Sequence[int]:
         # VNNI multiplies bytes twice as fast as words, which is all that Winograd would gain.
         suits = not target.byte_dot and 32 <= min(channels) <= max(channels) <= _DEEPEST_INTEGER_SUM
         return (2,) if suits else ()
-    if not 16 <= min(channels) <= max(channels) <= 4096:
+    if linear.y.exact or not 16 <= min(channels) <= max(channels) <= 4096:
         return ()
     return (4, 2) if side >= 10 and math.prod(channels) <= _LARGEST_FOR_4X4 else (2,)
 

@@ -36,9 +36,13 @@ from manylane.backends.cpu.vectors.entry import Entry
 
 
 class Scaling(NamedTuple):
-    """For one output row: the taps above and below a pixel that are `inside`, and that count."""
+    """For one output row: the taps above and below a pixel that are `inside`, and that count.
+
+    An average is of at least `fewest` taps.
+    """
 
     gain: Any
+    fewest: int
     codes: Codes
     inside: int
     counted: int
@@ -51,7 +55,7 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
     lanes = LANES if work is np.float32 else 4 * LANES
     neutral = 0 if average else -np.inf if work is np.float32 else int(np.iinfo(dtype).min)
     combine = _add if average else _larger_or_nan if dtype == "float32" else _larger
-    scale = _mean if average else _rescaled if requantizes else _unchanged
+    scale = (_mean if average else _rescaled) if requantizes else _counts if average else _unchanged
     gather_rows, slide = _row_gatherer(combine), _slider(combine, scale, requantizes)
 
     @kernel
@@ -62,6 +66,7 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
         y: Pointer,
         size: int,
         gain: float,
+        fewest: int,
         codes: Codes,
         tiles: Tiles,
         depth: Slide,
@@ -83,7 +88,9 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
                 gather_rows(
                     strip, typed(x, element), size, offsets, count, tile, tiles, width, blank
                 )
-            scaling = Scaling(gain, codes, count, _counted(plane, depth) * _counted(level, height))
+            scaling = Scaling(
+                gain, fewest, codes, count, _counted(plane, depth) * _counted(level, height)
+            )
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
             if requantizes and codes.writes_floats:
@@ -214,10 +221,16 @@ def _larger_or_nan(a: Vector, b: Vector) -> Vector:
 
 
 @inline
+def _counts(column: int, width: Slide, scaling: Scaling) -> tuple[Any, Any]:
+    """What a pixel's sums are divided by. A reciprocal would not give whole means exactly."""
+    return np.float32(max(scaling.counted * _counted(column, width), scaling.fewest)), 0
+
+
+@inline
 def _mean(column: int, width: Slide, scaling: Scaling) -> tuple[Any, Any]:
     """What a pixel's sums are multiplied by, and what the zero points add to them."""
     first, end = _taps_between(column, width, 0, width.size)
-    factor = scaling.gain / np.float32(max(scaling.counted * _counted(column, width), 1))
+    factor = scaling.gain / _counts(column, width, scaling)[0]
     zeros = np.float32(scaling.codes.zero_in * scaling.inside * (end - first))
     return factor, zeros
 
@@ -239,7 +252,7 @@ def _rounded(y: Any, total: Vector, factor: Any, zeros: Any, codes: Codes) -> Ve
 
 @inline
 def _kept(y: Any, total: Vector, factor: Any, zeros: Any, codes: Codes) -> Vector:
-    return total * factor
+    return total / factor
 
 
 @inline
