@@ -17,7 +17,7 @@ from manylane.operators import OPERATORS, make_layer
 from manylane.operators.application import check_size
 from manylane.operators.elements import family
 from manylane.operators.signature import fits
-from manylane.optimizer.families import ELEMENTWISE
+from manylane.operators.traits import ELEMENTWISE
 
 Operand: TypeAlias = Tensor | ArrayLike | None
 

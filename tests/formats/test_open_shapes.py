@@ -18,7 +18,8 @@ from tests.formats import node_suite
 CASES_PER_OPERATOR = int(os.environ.get("OPEN_SHAPE_CASES", "2"))
 FAMILIES = """AveragePool Concat Conv ConvTranspose CumSum DepthToSpace Expand Flatten Gather
     GatherElements GatherND GlobalMaxPool GRU LayerNormalization MatMul MaxPool Pad Range ReduceMax
-    Reshape Resize Slice Softmax Split Squeeze Tile TopK Transpose Trilu Where ArgMax Clip""".split()  # noqa: SIM905
+    Reshape Resize Slice Softmax Split Squeeze Tile TopK Transpose Trilu Where ArgMax
+    Clip""".split()  # noqa: SIM905
 
 
 def opened(case, rng):

@@ -14,9 +14,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from manylane.assembly.settling import can_settle
-from manylane.backends.native.workload import SHAPE_READERS
 from manylane.graph import Layer, Tensor, subgraphs
 from manylane.operators import OPERATORS
+from manylane.operators.traits import SHAPE_READERS
 
 _SMALL = 64
 

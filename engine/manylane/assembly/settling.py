@@ -16,12 +16,13 @@ from manylane.graph import Array, DType, Layer
 from manylane.graph.dims import substitute
 from manylane.operators import OPERATORS, compute
 from manylane.operators.arithmetic.reductions import reduction_axes
+from manylane.operators.symbolic import move, objects
+from manylane.operators.traits import MOVES, REPEATERS
 from manylane.tracing import branching, maximum, minimum, no, single, where
 from manylane.tracing.word import real
 
 _MOST_ELEMENTS = 4096
 _TYPES = frozenset("bool int8 int16 int32 int64 uint8 uint16 uint32 float32 float64".split())  # noqa: SIM905
-_MOVES = "Concat Flatten Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze".split()  # noqa: SIM905
 
 
 def can_settle(layer: Layer) -> bool:
@@ -29,7 +30,7 @@ def can_settle(layer: Layer) -> bool:
     if layer.op in _ELEMENTWISE:
         return True
     is_fixed = layer.op == "Concat" or all(x.value is not None for x in layer.operands[1:])
-    return is_fixed and (layer.op in _MOVES or layer.op in _REDUCTIONS)
+    return is_fixed and layer.is_a(MOVES, _REDUCTIONS) and layer.op not in REPEATERS
 
 
 def settle(
@@ -52,8 +53,8 @@ def settle(
 def _evaluate(
     op: str, attributes: Mapping[str, Any], dtype: DType, inputs: Sequence[Any]
 ) -> list[Array]:
-    if op in _MOVES:
-        return _move(op, attributes, inputs)
+    if op in MOVES:
+        return move(op, inputs, attributes, _elements)
     if op in _REDUCTIONS:
         x, axes = inputs[0], (*inputs, None)[1]
         along = reduction_axes(x, axes, attributes["noop_with_empty_axes"])
@@ -65,26 +66,11 @@ def _evaluate(
     function = _truncated_remainder if attributes.get("fmod") else _ELEMENTWISE[op]
     operands = np.broadcast_arrays(*[_elements(x) if x else np.array(None) for x in inputs])
     rows = zip(*[each.flat for each in operands], strict=True)
-    return [_objects([_stored(function(*row), dtype) for row in rows], operands[0].shape)]
-
-
-def _move(op: str, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Array]:
-    """Runs the operator on the positions of the elements, and looks the elements up afterwards."""
-    count, table, values = len(inputs) if op == "Concat" else 1, list[Any](), []
-    for x in inputs[:count]:
-        values.append(len(table) + np.arange(x.count).reshape(x.shape))
-        table += x.ints()
-    values += [x.array if x else None for x in inputs[count:]]
-    positions = compute(OPERATORS[op], values, attributes)
-    return [_objects([table[at] for at in each.flat], each.shape) for each in positions]
+    return [objects([_stored(function(*row), dtype) for row in rows], operands[0].shape)]
 
 
 def _elements(x: Operand) -> Array:
-    return _objects(x.ints(), x.shape)
-
-
-def _objects(elements: Sequence[Any], shape: Sequence[int]) -> Array:
-    return np.fromiter(elements, object, len(elements)).reshape(shape)
+    return objects(x.ints(), x.shape)
 
 
 def _stored(number: Any, dtype: DType) -> Any:
@@ -129,17 +115,17 @@ def _dimensions(
     shapes = dict(zip(names, [x.shape for x in inputs], strict=True))
     look_up = lambda symbol: shapes[symbol.tensor][symbol.axis]  # noqa: E731
     values = [branching(functools.partial(substitute, each, look_up)) for each in expressions]
-    return _objects(values, shape)
+    return objects(values, shape)
 
 
 def _shape(x: Operand, *, start: int, end: int | None) -> Array:
-    return _objects(x.shape[start:end], [-1])
+    return objects(x.shape[start:end])
 
 
 _READERS: dict[str, Callable[..., Array]] = {
     "Dimensions": _dimensions,
     "Shape": _shape,
-    "Size": lambda x: _objects([x.count], ()),
+    "Size": lambda x: objects([x.count], ()),
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceMax": maximum,

@@ -1,8 +1,9 @@
 """Tensors, layers and graphs: what every stage of a load reads and rewrites."""
 
 from manylane.graph.dims import Dim, Shape, Unknown
-from manylane.graph.graph import Graph, Links, subgraphs
+from manylane.graph.graph import Graph, subgraphs
 from manylane.graph.layer import Layer, LayerInfo
+from manylane.graph.links import Lineage, Links
 from manylane.graph.tensor import Array, DType, Kind, Quantization, Tensor, TensorInfo, Value
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Kind",
     "Layer",
     "LayerInfo",
+    "Lineage",
     "Links",
     "Quantization",
     "Shape",

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from manylane.graph.layer import Layer
@@ -53,31 +52,3 @@ def _labelled(info: TensorInfo, labels: tuple[str | None, ...]) -> TensorInfo:
 
 def subgraphs(layer: Layer) -> dict[str, Graph]:
     return {key: value for key, value in layer.attributes.items() if isinstance(value, Graph)}
-
-
-class Links:
-    """Who writes and who reads each tensor, as of the moment this index was made."""
-
-    def __init__(self, layers: Iterable[Layer], outputs: Iterable[Tensor]) -> None:
-        self.outputs = set(outputs)
-        self.producers: dict[Tensor, Layer] = {}
-        self.consumers: defaultdict[Tensor, list[Layer]] = defaultdict(list)
-        for layer in layers:
-            self.producers.update(dict.fromkeys(layer.outputs, layer))
-            for tensor in dict.fromkeys(layer.operands):
-                self.consumers[tensor].append(layer)
-
-    def producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
-        """The layer that writes `tensor`, if it is one of `ops` (or there are none)."""
-        layer = None if tensor is None else self.producers.get(tensor)
-        return layer if layer and (not ops or layer.op in ops) else None
-
-    def sole_consumer(self, tensor: Tensor, *ops: str) -> Layer | None:
-        """The one layer that needs `tensor`, if it is one of `ops` (or there are none)."""
-        readers = self.consumers[tensor]
-        if len(readers) != 1 or tensor in self.outputs:
-            return None
-        return readers[0] if not ops or readers[0].op in ops else None
-
-    def is_used(self, tensor: Tensor) -> bool:
-        return bool(self.consumers[tensor]) or tensor in self.outputs

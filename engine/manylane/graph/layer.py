@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,10 @@ class Layer:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    def is_a(self, *kinds: str | Container[str]) -> bool:
+        """Whether its operator is one of these, or has one of these traits."""
+        return self.op in kinds or any(self.op in k for k in kinds if not isinstance(k, str))
 
     def __repr__(self) -> str:
         return f"{self.op} {self.name!r}"

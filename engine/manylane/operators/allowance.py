@@ -11,8 +11,7 @@ from manylane.graph import Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS
 from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
-
-_WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
+from manylane.operators.traits import WINDOWED
 
 
 class Allowance:
@@ -74,4 +73,4 @@ def _operations(layer: Layer) -> int:
         return results * depth
     if layer.op == "Einsum":
         return math.prod(sizes)
-    return results * max(sizes) if layer.op in _WINDOWED else 0
+    return results * max(sizes) if layer.op in WINDOWED else 0

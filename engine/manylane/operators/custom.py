@@ -14,6 +14,7 @@ from manylane.errors import ModelError, UsageError
 from manylane.graph import Array, Shape, Tensor, Unknown, dims
 from manylane.operators.arguments import constants
 from manylane.operators.definition import OPERATORS, Meaning, Operator, always, like_first
+from manylane.operators.traits import BIT_EXACT, JUMPS
 
 _RESERVED_DOMAINS = ("ai.onnx", "com.microsoft")
 _defined: set[str] = set()
@@ -38,7 +39,7 @@ def custom_operator(
         shapes = functools.partial(_output_shapes, shape)
         types = like_first if dtype is None else always(dtype)
         meaning = _checked(function, shapes, types)
-        OPERATORS[name] = Operator(name, meaning, shapes, types)
+        OPERATORS[name] = Operator(name, meaning, shapes, types, traits=(BIT_EXACT, JUMPS))
         _defined.add(name)
         return function
 

@@ -22,11 +22,11 @@ import importlib
 import inspect
 import typing
 from collections import UserDict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from numpy.typing import DTypeLike
 
@@ -58,6 +58,20 @@ def same_shape(first: Tensor, *_: Tensor | None, **__: Any) -> Shape:
     return first.dims
 
 
+class Trait:
+    """The names of the operators that have a property, or one that implies it. See `traits.py`."""
+
+    def __init__(self, *implied: Trait) -> None:
+        self.implied: set[Trait] = {self}.union(*(each.implied for each in implied))
+
+    def __contains__(self, op: object) -> bool:
+        definition = OPERATORS.data.get(cast(str, op))
+        return definition is not None and self in definition.all_traits
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, OPERATORS)
+
+
 @dataclass(frozen=True)
 class Operator:
     """
@@ -69,6 +83,7 @@ class Operator:
     shaped_by: the slots of the inputs whose values, and not only shapes, the shape rule reads.
     takes: the element types that each input may have. The last entry stands for all further ones.
     pure: False for operators that may neither be folded nor merged, such as random ones.
+    traits: what passes and backends may assume of it.
     """
 
     name: str
@@ -80,6 +95,11 @@ class Operator:
     pure: bool = True
     outline: ShapeRule | None = None
     takes: tuple[Elements, ...] = (ANYTHING,)
+    traits: tuple[Trait, ...] = ()
+
+    @cached_property
+    def all_traits(self) -> set[Trait]:
+        return {implied for trait in self.traits for implied in trait.implied}
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

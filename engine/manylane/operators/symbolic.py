@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ import numpy as np
 from manylane.graph import Array, Dim, DType, Layer, Tensor, Unknown, dims
 from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
+from manylane.operators.traits import MOVES
 
 _MAX_ELEMENTS = 128
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_MOVES = (*_RESHAPES, "Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
 
 
 def evaluate_symbolically(layer: Layer) -> list[Tensor] | None:
@@ -40,8 +39,9 @@ def evaluate_symbolically(layer: Layer) -> list[Tensor] | None:
     return None
 
 
-def objects(values: Sequence[Dim]) -> Array:
-    return np.array(values, object)
+def objects(elements: Sequence[Any], shape: Sequence[Any] = (-1,)) -> Array:
+    """An array of the very objects, which NumPy would otherwise convert."""
+    return np.fromiter(elements, object, len(elements)).reshape(shape)
 
 
 def _measure(layer: Layer) -> Array:
@@ -51,12 +51,12 @@ def _measure(layer: Layer) -> Array:
 
 
 def _evaluate(layer: Layer) -> list[Array]:
-    if layer.op in _MOVES:
-        return _move(layer)
+    if layer.op in MOVES:
+        return move(layer.op, layer.inputs, layer.attributes, _elements)
     operands = [_elements(tensor) for tensor in layer.operands]
     if layer.op == "ReduceProd" and layer.output.size == 1:
         product = math.prod(operands[0].flat)
-        return [objects([product]).reshape(layer.output.dims)]
+        return [objects([product], layer.output.dims)]
     if layer.op == "Cast" and layer.output.dtype in _INDEX_TYPES:
         return operands
     if layer.op in _ARITHMETIC and (layer.op != "Where" or layer.output.dtype in _INDEX_TYPES):
@@ -73,18 +73,18 @@ def _fits(value: Dim, dtype: DType) -> bool:
     return -(1 << bits) <= value < 1 << bits
 
 
-def _move(layer: Layer) -> list[Array]:
-    """Runs the operator on the positions of the elements, and looks the elements up afterwards."""
-    count = len(layer.inputs) if layer.op == "Concat" else 1
-    table: list[Dim] = []
-    values: list[Array | None] = []
-    for tensor in layer.operands[:count]:
-        elements = _elements(tensor)
+def move(
+    op: str, inputs: Sequence[Any], attributes: Mapping[str, Any], read: Callable[[Any], Array]
+) -> list[Array]:
+    """Runs one of `MOVES` on the positions of the elements, which `read` gives as objects."""
+    definition, table, values = OPERATORS[op], list[Any](), list[Array | None]()
+    count = len(inputs) if definition.arity[1] == math.inf else 1
+    for elements in map(read, inputs[:count]):
         values.append(len(table) + np.arange(elements.size).reshape(elements.shape))
         table += elements.flat
-    values += [None if tensor is None else tensor.array for tensor in layer.inputs[count:]]
-    positions = compute(OPERATORS[layer.op], values, layer.attributes)
-    return [objects(table)[each.ravel()].reshape(each.shape) for each in positions]
+    values += [None if x is None else x.array for x in inputs[count:]]
+    positions = compute(definition, values, attributes)
+    return [objects([table[at] for at in each.flat], each.shape) for each in positions]
 
 
 def _elements(tensor: Tensor) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 
 from manylane.graph import Dim, Graph, Layer, Tensor, dims
 from manylane.operators import OPERATORS
+from manylane.operators.traits import RESHAPES
 from manylane.optimizer.axes import axis_of, padding, permutation
-from manylane.optimizer.families import RESHAPES
 from manylane.optimizer.quantized import remove_requantization
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, rewrite, scalar
 from manylane.optimizer.shapes import reshaped, to_dimensions
@@ -85,7 +85,7 @@ def _does_nothing(rewriter: Rewriter, layer: Layer) -> bool:
             return same and "float8" not in layer.output.dtype.name
         case "Concat" | "Max" | "Mean" | "Min" | "Sum":
             return len(layer.inputs) == 1
-        case "Expand" | "Flatten" | "Reshape" | "Squeeze" | "Tile" | "Unsqueeze":
+        case _ if layer.is_a(RESHAPES, "Expand", "Tile"):
             return layer.operand(0).dims == layer.output.dims
         case "Slice":
             forwards = layer.input(4) is None or bool((layer.operand(4).array == 1).all())
@@ -110,7 +110,7 @@ def _merge_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Also gives a Reshape a constant target in place of one that is computed from shapes."""
     if layer.op not in RESHAPES:
         return None
-    if earlier := rewriter.producer(layer.operand(0), *RESHAPES):
+    if earlier := rewriter.producer(layer.operand(0), RESHAPES):
         return reshaped(rewriter, earlier.operand(0), layer.output.dims)
     if layer.op == "Reshape" and layer.operand(1).symbolic is not None:
         return reshaped(rewriter, layer.operand(0), layer.output.dims)
@@ -122,7 +122,7 @@ def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement
     if layer.op not in RESHAPES:
         return None
     transpose = rewriter.private_producer(layer.operand(0), "Transpose")
-    earlier = rewriter.feeder(transpose, *RESHAPES)
+    earlier = rewriter.feeder(transpose, RESHAPES)
     if not transpose or not earlier:
         return None
     x, order = earlier.operand(0), permutation(transpose)

@@ -9,12 +9,11 @@ from manylane.operators import infer
 from manylane.operators.allowance import Allowance
 from manylane.operators.flow.subgraphs import refresh_empty_scans
 from manylane.operators.symbolic import evaluate_symbolically
+from manylane.operators.traits import REPEATERS, WEIGHTED
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
-from manylane.optimizer.families import WEIGHTED
 from manylane.optimizer.quantized import integer_operands, move_quantized_constant
 from manylane.optimizer.rewriter import Replacement, Rewriter, first_of, scalar
 
-_REPEATERS = ("ConstantOfShape", "Expand", "Tile")
 _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""
 
@@ -75,7 +74,7 @@ class _Folding:
     def _compute(self, layer: Layer) -> list[Tensor] | None:
         if layer.op == "DequantizeLinear" and layer.output in self._integer_operands:
             return None
-        repeats = layer.op in _REPEATERS and layer.output not in self._weights
+        repeats = layer.op in REPEATERS and layer.output not in self._weights
         return self._allowance.fold(layer, _MAX_REPEATED_BYTES if repeats else MAX_FOLDED_BYTES)
 
 

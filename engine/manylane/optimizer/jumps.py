@@ -11,15 +11,10 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Array, Graph, Layer, Tensor, subgraphs
-from manylane.operators.custom import is_custom
 from manylane.operators.elements import FLOATS, family
-from manylane.optimizer.families import JUMPS, QUANTIZERS, WEIGHTED
+from manylane.operators.traits import JUMPS, MIXING, PRODUCTS, QUANTIZERS, SAMPLERS, SHAPE_READERS
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule
 
-_PRODUCTS = (*WEIGHTED, "ConvInteger", "Einsum", "GRU", "LSTM", "MatMulInteger", "RNN")
-_MIXING = (*_PRODUCTS, "Add", "Div", "Mean", "Mul", "Sub", "Sum")
-"""One noisy input is enough to make the outputs noisy."""
-_SHAPE_READERS = ("Dimensions", "Shape", "Size")
 _TRAINED_VALUES = 16
 _SAMPLE = 4096
 
@@ -46,7 +41,7 @@ def approximate(rule: Rule) -> Rule:
 def _trace(graph: Graph, exact: set[Tensor], noisy: set[Tensor]) -> None:
     """Adds to `exact` what the graph's jumps depend on, and what its members already there do."""
     for layer in reversed(graph.layers):
-        if layer.op not in _SHAPE_READERS:
+        if layer.op not in SHAPE_READERS:
             needed = _trace_into(layer, exact, noisy) if subgraphs(layer) else _needs(layer, exact)
             exact.update(x for x in needed if _holds_floats(x) and x not in noisy)
 
@@ -54,8 +49,7 @@ def _trace(graph: Graph, exact: set[Tensor], noisy: set[Tensor]) -> None:
 def _needs(layer: Layer, exact: set[Tensor]) -> list[Tensor]:
     if _jumps(layer) or not exact.isdisjoint(layer.outputs):
         return layer.operands
-    # These turn their further inputs into positions.
-    return layer.operands[1:] if layer.op in ("GridSample", "Resize", "RoiAlign") else []
+    return layer.operands[1:] if layer.op in SAMPLERS else []
 
 
 def _trace_into(layer: Layer, exact: set[Tensor], noisy: set[Tensor]) -> list[Tensor]:
@@ -78,7 +72,7 @@ def _jumps(layer: Layer) -> bool:
     """Any way from floats to integers, booleans or the coarsest floats is a jump."""
     coarse = any(not _holds_floats(y) or y.dtype.itemsize == 1 for y in layer.outputs)
     discretizes = coarse and any(map(_holds_floats, layer.operands))
-    return discretizes or layer.op in JUMPS or is_custom(layer.op)
+    return discretizes or layer.op in JUMPS
 
 
 def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
@@ -94,17 +88,17 @@ def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
 
 
 def _gives_noise(layer: Layer, noisy: set[Tensor]) -> bool:
-    if layer.op in (*QUANTIZERS, "DynamicQuantizeLinear"):
+    if layer.is_a(QUANTIZERS, "DynamicQuantizeLinear"):
         return (x := layer.operand(0)) in noisy or (x.value is not None and _is_trained(x.value))
-    if layer.op in _SHAPE_READERS or _jumps(layer):
+    if layer.op in SHAPE_READERS or _jumps(layer):
         return False
     weights = [x.value for x in layer.operands[:2] if x.value is not None]
-    if weights and layer.op in _PRODUCTS:
+    if weights and layer.op in PRODUCTS:
         return any(map(_is_trained, weights))
     if layer.op == "Gather" and (table := layer.operand(0).value) is not None:
         return table.ndim > 1 and _is_trained(table)
     data = [x for x in layer.operands if x in noisy or (x.value is None and _holds_floats(x))]
-    return bool(data) and (any if layer.op in _MIXING else all)(x in noisy for x in data)
+    return bool(data) and (any if layer.op in MIXING else all)(x in noisy for x in data)
 
 
 def _is_trained(weights: Array) -> bool:

@@ -7,10 +7,18 @@ the next spatial operator and the two cancel.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Container, Sequence
+from typing import Any
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.operators.traits import (
+    ALONG_AXIS,
+    ELEMENTWISE,
+    QUANTIZERS,
+    REDUCTIONS,
+    RESHAPES,
+    SPATIAL,
+)
 from manylane.optimizer.axes import (
     axis_of,
     inverse,
@@ -20,24 +28,14 @@ from manylane.optimizer.axes import (
     sliced_axes,
 )
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, transposed
-from manylane.optimizer.families import (
-    ALONG_AXIS,
-    ELEMENTWISE,
-    QUANTIZERS,
-    REDUCTIONS,
-    RESHAPES,
-    SPATIAL,
-)
 from manylane.optimizer.quantized import (
     quantized_constant,
     requantized,
     reshaped_constant,
     transposed_constant,
 )
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, integers, rewrite
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, constant, integers, rewrite
 from manylane.optimizer.shapes import dimensions, reshaped
-
-_Sinker: TypeAlias = Callable[[Rewriter, Layer], Replacement]
 
 
 def move_channels_last(graph: Graph) -> None:
@@ -74,13 +72,11 @@ def _spatial(rewriter: Rewriter, layer: Layer) -> Replacement:
 
 
 def _sink(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in _SINKERS:
-        return None
-    data = layer.operands if layer.op in ELEMENTWISE or layer.op == "Concat" else layer.operands[:1]
-    for tensor in data:
+    for tensor in layer.operands if layer.is_a(ELEMENTWISE, "Concat") else layer.operands[:1]:
         transpose = rewriter.producer(tensor, "Transpose")
         if transpose and tensor.rank > 2 and permutation(transpose) == _to_first(tensor.rank):
-            return _SINKERS[layer.op](rewriter, layer)
+            sinker = next((rule for kind, rule in _SINKERS.items() if layer.is_a(kind)), None)
+            return sinker(rewriter, layer) if sinker else None
     return None
 
 
@@ -221,12 +217,14 @@ def _reshape(rewriter: Rewriter, layer: Layer) -> Replacement:
     return transposed(rewriter, result, _to_first(len(shape)))
 
 
-_SINKERS: dict[str, _Sinker] = {
-    **dict.fromkeys([*ELEMENTWISE, "Concat"], _elementwise),
-    **dict.fromkeys(QUANTIZERS, _quantizer),
-    **dict.fromkeys([*ALONG_AXIS, "Gather"], _along_axis),
-    **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(RESHAPES, _reshape),
+_SINKERS: dict[Container[str], Rule] = {
+    ALONG_AXIS: _along_axis,
+    ELEMENTWISE: _elementwise,
+    QUANTIZERS: _quantizer,
+    REDUCTIONS: _reduction,
+    RESHAPES: _reshape,
+    "Concat": _elementwise,
+    "Gather": _along_axis,
     "DynamicQuantizeLinear": _dynamic_quantizer,
     "Pad": _pad,
     "Resize": _per_axis,

@@ -6,7 +6,7 @@ import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
 from manylane.operators.arguments import widen
-from manylane.optimizer.families import RESHAPES
+from manylane.operators.traits import RESHAPES
 from manylane.optimizer.quantized import quantized_constant, transposed_constant
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
 from manylane.optimizer.shapes import reshaped
@@ -95,7 +95,7 @@ def _product_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
         return None
     addition = rewriter.private_producer(layer.operand(0), "Add")
     product = rewriter.private_producer((addition or layer).operand(0), "MatMul")
-    flatten = rewriter.feeder(product, *RESHAPES)
+    flatten = rewriter.feeder(product, RESHAPES)
     if not product or not flatten:
         return None
     weights, shape = product.operand(1), layer.output.dims

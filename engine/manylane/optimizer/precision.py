@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, subgraphs
-from manylane.operators.custom import is_custom
+from manylane.operators.traits import BIT_EXACT
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
 
 _FLOAT32 = np.dtype(np.float32)
-_EXACT = ("BitCast", "Dimensions", "Identity", "QuantizeLinear", "Shape", "Size")
-"""These need the very bits of their inputs, or none of them."""
 
 
 def widen_half_precision(graph: Graph) -> None:
@@ -62,6 +60,5 @@ def _is_half(tensor: Tensor) -> bool:
 
 
 def _may_widen(layer: Layer) -> bool:
-    exact = layer.op in _EXACT or is_custom(layer.op)
     tensors_only = all(tensor.kind == "tensor" for tensor in (*layer.operands, *layer.outputs))
-    return tensors_only and not exact and not subgraphs(layer)
+    return tensors_only and layer.op not in BIT_EXACT and not subgraphs(layer)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.operators.traits import RESHAPES, WEIGHTED
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.families import RESHAPES, WEIGHTED
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, scalar
 
 _ARITHMETIC = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
@@ -23,7 +23,7 @@ def integer_operands(graph: Graph) -> set[Tensor]:
         if layer.op in WEIGHTED or (layer.op in _ARITHMETIC and layer.output in requantized):
             wanted.update(layer.operands)
         elif layer.op == "Gather" or (
-            layer.op in (*RESHAPES, "Transpose", "Identity") and layer.output in wanted
+            layer.is_a(RESHAPES, "Transpose", "Identity") and layer.output in wanted
         ):
             wanted.add(layer.operand(0))
         elif layer.op == "QuantizeLinear" or (
@@ -95,7 +95,7 @@ def reshaped_constant(rewriter: Rewriter, tensor: Tensor, shape: Sequence[int]) 
 
 def move_quantized_constant(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Transposes or reshapes the integers, so that DequantizeLinear stays next to its reader."""
-    if layer.op not in (*RESHAPES, "Transpose"):
+    if not layer.is_a(RESHAPES, "Transpose"):
         return None
     if not quantized_constant(rewriter, x := layer.operand(0)):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from manylane.errors import ModelError
 from manylane.faults import locating
-from manylane.graph import Dim, Graph, Layer, Tensor, Unknown, dims
+from manylane.graph import Dim, Graph, Layer, Lineage, Tensor, Unknown, dims
 from manylane.operators import make_layer
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -24,7 +24,7 @@ A rule looks only backwards: what comes before the layer has been rewritten alre
 """
 
 
-class Rewriter:
+class Rewriter(Lineage):
     """One sweep over one graph. Subgraphs are the caller's to visit.
 
     Readers are counted as the graph changes, and a layer goes as soon as nothing reads it. After
@@ -35,7 +35,7 @@ class Rewriter:
         self.graph = graph
         self._waiting = graph.layers[::-1]
         self._kept: dict[Layer, None] = {}
-        self._producers: dict[Tensor, Layer] = {}
+        self.producers = {}
         self._replaced: dict[Tensor, Tensor] = {}
         self._readers = Counter(graph.outputs)
         self._readers.update(tensor for layer in graph.layers for tensor in layer.operands)
@@ -72,18 +72,9 @@ class Rewriter:
                     found.setdefault(dims.as_symbol(dim) or dim, (name, tensor, axis))
         return found
 
-    def producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
-        """The layer that writes `tensor`, if it is one of `ops` (or there are none)."""
-        layer = None if tensor is None else self._producers.get(tensor)
-        return layer if layer and (not ops or layer.op in ops) else None
-
-    def private_producer(self, tensor: Tensor | None, *ops: str) -> Layer | None:
+    def private_producer(self, tensor: Tensor | None, *ops: Container[str]) -> Layer | None:
         """As `producer`, if `tensor` is read only once."""
         return self.producer(tensor, *ops) if tensor and self._readers[tensor] == 1 else None
-
-    def feeder(self, layer: Layer | None, *ops: str) -> Layer | None:
-        """The `producer` of a layer's first input."""
-        return self.producer(layer.input(0), *ops) if layer else None
 
     def is_read(self, tensor: Tensor) -> bool:
         return self._readers[tensor] > 0
@@ -129,7 +120,7 @@ class Rewriter:
 
     def _keep(self, layer: Layer) -> None:
         self._kept[layer] = None
-        self._producers.update(dict.fromkeys(layer.outputs, layer))
+        self.producers.update(dict.fromkeys(layer.outputs, layer))
 
     def _is_needed(self, layer: Layer) -> bool:
         return any(self._readers[tensor] for tensor in layer.outputs)
@@ -162,7 +153,7 @@ class Rewriter:
             if (layer := self.producer(tensor)) and not self._is_needed(layer):
                 del self._kept[layer]
                 for output in layer.outputs:
-                    del self._producers[output]
+                    del self.producers[output]
                 dropped.append(layer)
                 pending += layer.operands
         return dropped

@@ -14,19 +14,16 @@ from collections import defaultdict
 from manylane.errors import UnsupportedError
 from manylane.graph import Dim, Graph, Layer, Shape, Tensor, Unknown, dims
 from manylane.operators import OPERATORS
-from manylane.optimizer.axes import axis_of, padding, reduced_axes, sliced_axes
-from manylane.optimizer.families import (
+from manylane.operators.traits import (
     ALONG_AXIS,
     ELEMENTWISE,
     QUANTIZERS,
     REDUCTIONS,
     RESHAPES,
-    SPATIAL,
+    ROW_BY_ROW,
 )
+from manylane.optimizer.axes import axis_of, padding, reduced_axes, sliced_axes
 from manylane.optimizer.quantized import is_per_tensor
-
-_ROW_BY_ROW = {*SPATIAL, "ConvInteger", "Forest", "GlobalLpPool", "LRN"}
-"""These treat each index of their first input's first axis alone, given two axes or more."""
 
 _COUNT_SLOTS = {"ConstantOfShape": [0], "Expand": [1], "Reshape": [1], "Resize": [3]}
 """Where a list of dimensions only says what shape the output has."""
@@ -140,7 +137,7 @@ class _Proof:
         before, after = self.shape(x), self.shape(layer.output)
         if op in RESHAPES:
             return math.prod(before[:axis]) == math.prod(after[: self.axes[layer.output]])
-        if op in _ROW_BY_ROW:
+        if op in ROW_BY_ROW:
             return axis == 0 and x.rank > 1
         if op in ALONG_AXIS or op == "Gather":
             return axis != axis_of(layer)

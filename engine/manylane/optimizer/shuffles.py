@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from manylane.graph import Array, Dim, Graph, Layer, Shape, Tensor, Unknown
+from manylane.operators.traits import RESHAPES, SPATIAL
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.families import RESHAPES, SPATIAL
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
 
 _MAX_STEPS = 5
@@ -27,11 +27,11 @@ def recognise_channel_shuffles(graph: Graph) -> None:
 
 
 def _shuffle(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in (*RESHAPES, "Gather") or layer.output.rank < 3:
+    if not layer.is_a(RESHAPES, "Gather") or layer.output.rank < 3:
         return None
     chain, result = [layer], layer.output.dims
     while len(chain) < _MAX_STEPS:
-        step = rewriter.producer(chain[0].operand(0), *RESHAPES, "Transpose")
+        step = rewriter.producer(chain[0].operand(0), RESHAPES, "Transpose")
         if not step:
             return None
         chain.insert(0, step)

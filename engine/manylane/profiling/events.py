@@ -10,14 +10,14 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from numpy.typing import NDArray
 
 from manylane.profiling.delivery import CAPACITY, Event, EventQueue, Fields, Level
 from manylane.profiling.profiler import Profiler
 from manylane.profiling.records import NetworkLabel, RunRecord
-
-if TYPE_CHECKING:
-    from manylane.graph import Array, LayerInfo
+from manylane.profiling.summary import NamedLayer
 
 _LAYERS_PER_PLACE = 64
 _MAX_SLICES = 256
@@ -181,7 +181,9 @@ def _slices(run: RunRecord) -> list[Fields]:
     ]
 
 
-def _layers(layers: Sequence[LayerInfo], times_ns: Array, costs: Array | None) -> list[Fields]:
+def _layers(
+    layers: Sequence[NamedLayer], times_ns: NDArray[Any], costs: NDArray[Any] | None
+) -> list[Fields]:
     rows = [(0, 0)] * len(layers) if costs is None else costs.astype("int64").tolist()
     return [
         {

@@ -6,10 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-if TYPE_CHECKING:
-    from manylane.graph import Array, LayerInfo
+from numpy.typing import NDArray
+
+from manylane.profiling.summary import NamedLayer
 
 Status: TypeAlias = Literal["ok", "failed", "cancelled", "timeout", "refused"]
 
@@ -56,11 +57,11 @@ class RunRecord:
     """(worker, start, end) of each stretch that the run spent on a worker."""
     batch: int = 1
     """How many requests were merged into the run."""
-    layers: Sequence[LayerInfo] = ()
+    layers: Sequence[NamedLayer] = ()
     """`Program.layers`: the same object for every run of one program."""
-    layer_ns: Array | None = None
+    layer_ns: NDArray[Any] | None = None
     """By layer id, if the run was timed."""
-    layer_costs: Array | None = None
+    layer_costs: NDArray[Any] | None = None
     """`Run.layer_costs()`: a row of (operations, bytes) per layer."""
 
     @property

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from manylane.graph import Array
+from numpy.typing import NDArray
 
 RECENT_RUNS = 512
 
@@ -65,7 +63,7 @@ class LayerTotals:
         self._costs = np.zeros((len(layers), 2))
         self._recent_ns = np.empty((RECENT_RUNS, len(layers)), np.float32)
 
-    def add(self, layer_ns: Array, costs: Array | None) -> None:
+    def add(self, layer_ns: NDArray[Any], costs: NDArray[Any] | None) -> None:
         times = layer_ns.astype(np.float64)
         self._recent_ns[self._count % RECENT_RUNS] = times
         self._count += 1

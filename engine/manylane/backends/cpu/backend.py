@@ -13,8 +13,9 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.interface import Failure, OptimizationViews, Subgraph, Substitution
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
-from manylane.backends.native.workload import SHAPE_READERS, Fusion, NativeBackend
+from manylane.backends.native.workload import Fusion, NativeBackend
 from manylane.graph import Layer, Links, TensorInfo
+from manylane.operators.traits import SHAPE_READERS
 
 FUSED_ONLY = frozenset({"Conv", "ConvInteger", "ConvTranspose", "MatMulInteger"})
 _NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 or 8-bit result"

@@ -14,9 +14,6 @@ from manylane.graph import Array, Layer, Tensor
 from manylane.operators import OPERATORS, output_shapes
 from manylane.tracing import branching
 
-SHAPE_READERS = frozenset({"Dimensions", "Shape", "Size"})
-"""The planner evaluates these, so a native backend supports them without a kernel, and `If` too."""
-
 
 class NativeBackend(Backend):
     """`linker` names the module whose `link(symbols)` gives the addresses of its machine code."""

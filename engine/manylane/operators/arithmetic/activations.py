@@ -11,19 +11,15 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
-from manylane.operators.arguments import require_scalar, require_shape, same_type, widened
-from manylane.operators.arithmetic.elementwise import erf
-from manylane.operators.definition import Meaning, ShapeRule, operator, same_shape
-from manylane.operators.elements import (
-    REALS,
-)
+from manylane.operators.arguments import require_scalar, require_shape, widened
+from manylane.operators.arithmetic.elementwise import elementwise, erf
+from manylane.operators.definition import Meaning, Trait
+from manylane.operators.elements import REALS
+from manylane.operators.traits import JUMPS
 
 
-def activation(name: str, shape: ShapeRule = same_shape) -> Callable[[Meaning], Meaning]:
-    def define(meaning: Meaning) -> Meaning:
-        return operator(name, shape=shape, dtype=same_type, takes=(REALS,))(widened(meaning))
-
-    return define
+def activation(name: str, *traits: Trait, **rules: Any) -> Callable[[Meaning], Meaning]:
+    return lambda meaning: elementwise(name, REALS, *traits, **rules)(widened(meaning))
 
 
 @activation("Relu")
@@ -42,12 +38,12 @@ def prelu_shape(x: Tensor, slope: Tensor) -> Shape:
     return x.dims
 
 
-@activation("PRelu", prelu_shape)
+@activation("PRelu", shape=prelu_shape)
 def prelu(x: Array, slope: Array) -> Array:
     return np.where(x < 0, slope * x, x)
 
 
-@activation("ThresholdedRelu")
+@activation("ThresholdedRelu", JUMPS)
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x > alpha, x, 0)
 
@@ -58,7 +54,7 @@ def clip_shape(x: Tensor, low: Tensor | None = None, high: Tensor | None = None)
     return x.dims
 
 
-@activation("Clip", clip_shape)
+@activation("Clip", shape=clip_shape)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     x = x if low is None else np.maximum(x, low.reshape(()))
     return x if high is None else np.minimum(x, high.reshape(()))
@@ -117,7 +113,7 @@ def mish(x: Array) -> Array:
     return x * np.tanh(softplus(x))
 
 
-@activation("Shrink")
+@activation("Shrink", JUMPS)
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 
@@ -134,11 +130,11 @@ def gated_shape(gate: Tensor, value: Tensor, **_: Any) -> Shape:
     return gate.dims
 
 
-@activation("SwiGLU", gated_shape)
+@activation("SwiGLU", shape=gated_shape)
 def swiglu(gate: Array, value: Array, *, alpha: float = 1.0) -> Array:
     return swish(gate, alpha=alpha) * value
 
 
-@activation("GeGLU", gated_shape)
+@activation("GeGLU", shape=gated_shape)
 def geglu(gate: Array, value: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return gelu(gate, approximate=approximate) * value

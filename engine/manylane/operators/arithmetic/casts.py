@@ -11,6 +11,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Tensor
 from manylane.operators.arguments import is_float, widen
 from manylane.operators.definition import operator, same_shape
+from manylane.operators.traits import BIT_EXACT, ELEMENTWISE, JUMPS
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 
@@ -18,7 +19,7 @@ _EXTENSION = 2
 """`dtype.isbuiltin` of the types that come from ml_dtypes."""
 
 
-@operator("Cast", shape=same_shape, dtype=lambda x, *, to, **_: to)
+@operator("Cast", shape=same_shape, dtype=lambda x, *, to, **_: to, traits=(ELEMENTWISE,))
 def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up") -> Array:
     to = np.dtype(to)
     if x.dtype == to:
@@ -50,7 +51,7 @@ def bit_cast_type(x: Tensor, *, to: DType) -> DType:
     return to
 
 
-@operator("BitCast", shape=same_shape, dtype=bit_cast_type)
+@operator("BitCast", shape=same_shape, dtype=bit_cast_type, traits=(BIT_EXACT, JUMPS))
 def bit_cast(x: Array, *, to: DType) -> Array:
     return x.view(np.uint8) != 0 if to.kind == "b" else x.view(to)
 

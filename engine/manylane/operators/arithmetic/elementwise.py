@@ -13,7 +13,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import broadcast
 from manylane.operators.arguments import same_type, widen, widened
-from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.definition import Meaning, Trait, always, like_first, operator
 from manylane.operators.elements import (
     ANYTHING,
     BITS,
@@ -24,6 +24,7 @@ from manylane.operators.elements import (
     REALS,
     Elements,
 )
+from manylane.operators.traits import ELEMENTWISE, JUMPS, MIXING
 
 
 def broadcast_shape(*tensors: Tensor, **_: Any) -> Shape:
@@ -45,110 +46,96 @@ def _divide(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
-UNARY: dict[str, Callable[[Array], Array]] = {
-    "Abs": np.abs,
-    "Acos": np.arccos,
-    "Acosh": np.arccosh,
-    "Asin": np.arcsin,
-    "Asinh": np.arcsinh,
-    "Atan": np.arctan,
-    "Atanh": np.arctanh,
-    "BitwiseNot": np.invert,
-    "Ceil": np.ceil,
-    "Cos": np.cos,
-    "Cosh": np.cosh,
-    "Erf": erf,
-    "Exp": np.exp,
-    "Expm1": np.expm1,
-    "Floor": np.floor,
-    "Log": np.log,
-    "Log1p": np.log1p,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Reciprocal": np.reciprocal,
-    "Round": np.rint,
-    "Sign": np.sign,
-    "Sin": np.sin,
-    "Sinh": np.sinh,
-    "Sqrt": np.sqrt,
-    "Tan": np.tan,
-    "Tanh": np.tanh,
-}
-BINARY: dict[str, Callable[[Array, Array], Array]] = {
-    "Add": np.add,
-    "And": np.logical_and,
-    "BitwiseAnd": np.bitwise_and,
-    "BitwiseOr": np.bitwise_or,
-    "BitwiseXor": np.bitwise_xor,
-    "Div": _divide,
-    "Mul": np.multiply,
-    "Or": np.logical_or,
-    "Sub": np.subtract,
-    "Xor": np.logical_xor,
-}
-COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-}
-VARIADIC: dict[str, Callable[[Array, Array], Array]] = {
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Sum": np.add,
-}
-_TAKES = {
-    "Equal": ANYTHING,
-    **dict.fromkeys(("Abs", "Add", "Max", "Min", "Mul"), NUMBERS | BOOLEANS),
-    **dict.fromkeys(("And", "Not", "Or", "Xor"), ORDERED),
-    **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), BITS),
-    **dict.fromkeys(("Ceil", "Erf", "Floor"), REALS),
-}
+def elementwise(
+    name: str, takes: Elements, *traits: Trait, **rules: Any
+) -> Callable[[Meaning], Meaning]:
+    """`operator`, with inputs of one type that broadcast unless `rules` say otherwise."""
+    rules = {"shape": broadcast_shape, "dtype": same_type, **rules}
+    return operator(name, takes=(takes,), traits=(ELEMENTWISE, *traits), **rules)
 
 
-def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    def unary(x: Array) -> Array:
+def unary(name: str, function: Callable[..., Array], takes: Elements, *traits: Trait) -> None:
+    def meaning(x: Array) -> Array:
         return function(x)
 
-    return unary
+    elementwise(name, takes, *traits)(widened(meaning))
 
 
-def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    def binary(a: Array, b: Array) -> Array:
+def binary(name: str, function: Callable[..., Array], takes: Elements, *traits: Trait) -> None:
+    def meaning(a: Array, b: Array) -> Array:
         return function(a, b)
 
-    return binary
+    elementwise(name, takes, *traits)(widened(meaning))
 
 
-def _variadic(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    def variadic(first: Array, *others: Array) -> Array:
+def comparison(name: str, function: Callable[..., Array], takes: Elements) -> None:
+    def meaning(a: Array, b: Array) -> Array:
+        return function(a, b)
+
+    elementwise(name, takes, dtype=comparison_type)(meaning)
+
+
+def variadic(name: str, function: Callable[..., Array], takes: Elements, *traits: Trait) -> None:
+    def meaning(first: Array, *others: Array) -> Array:
         return functools.reduce(function, others, first)
 
-    return variadic
+    elementwise(name, takes, *traits)(widened(meaning))
 
 
-def _define(name: str, meaning: Callable[..., Array], usual: Elements, **rules: Any) -> None:
-    operator(name, takes=(_TAKES.get(name, usual),), **rules)(meaning)
+unary("Abs", np.abs, NUMBERS | BOOLEANS)
+unary("Acos", np.arccos, NUMBERS, JUMPS)
+unary("Acosh", np.arccosh, NUMBERS, JUMPS)
+unary("Asin", np.arcsin, NUMBERS, JUMPS)
+unary("Asinh", np.arcsinh, NUMBERS)
+unary("Atan", np.arctan, NUMBERS)
+unary("Atanh", np.arctanh, NUMBERS, JUMPS)
+unary("BitwiseNot", np.invert, BITS)
+unary("Ceil", np.ceil, REALS, JUMPS)
+unary("Cos", np.cos, NUMBERS)
+unary("Cosh", np.cosh, NUMBERS)
+unary("Erf", erf, REALS)
+unary("Exp", np.exp, NUMBERS)
+unary("Expm1", np.expm1, NUMBERS)
+unary("Floor", np.floor, REALS, JUMPS)
+unary("Log", np.log, NUMBERS)
+unary("Log1p", np.log1p, NUMBERS)
+unary("Neg", np.negative, NUMBERS)
+unary("Not", np.logical_not, ORDERED)
+unary("Reciprocal", np.reciprocal, NUMBERS)
+unary("Round", np.rint, NUMBERS, JUMPS)
+unary("Sign", np.sign, NUMBERS, JUMPS)
+unary("Sin", np.sin, NUMBERS)
+unary("Sinh", np.sinh, NUMBERS)
+unary("Sqrt", np.sqrt, NUMBERS)
+unary("Tan", np.tan, NUMBERS)
+unary("Tanh", np.tanh, NUMBERS)
+binary("Add", np.add, NUMBERS | BOOLEANS, MIXING)
+binary("And", np.logical_and, ORDERED)
+binary("BitwiseAnd", np.bitwise_and, BITS)
+binary("BitwiseOr", np.bitwise_or, BITS)
+binary("BitwiseXor", np.bitwise_xor, BITS)
+binary("Div", _divide, NUMBERS, MIXING)
+binary("Mul", np.multiply, NUMBERS | BOOLEANS, MIXING)
+binary("Or", np.logical_or, ORDERED)
+binary("Sub", np.subtract, NUMBERS, MIXING)
+binary("Xor", np.logical_xor, ORDERED)
+comparison("Equal", np.equal, ANYTHING)
+comparison("Greater", np.greater, ORDERED)
+comparison("GreaterOrEqual", np.greater_equal, ORDERED)
+comparison("Less", np.less, ORDERED)
+comparison("LessOrEqual", np.less_equal, ORDERED)
+variadic("Max", np.maximum, NUMBERS | BOOLEANS)
+variadic("Min", np.minimum, NUMBERS | BOOLEANS)
+variadic("Sum", np.add, NUMBERS, MIXING)
 
 
-for _name, _of_one in UNARY.items():
-    _define(_name, widened(_unary(_of_one)), NUMBERS, shape=same_shape)
-for _name, _of_two in BINARY.items():
-    _define(_name, widened(_binary(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
-for _name, _of_two in COMPARISONS.items():
-    _define(_name, _binary(_of_two), ORDERED, shape=broadcast_shape, dtype=comparison_type)
-for _name, _of_two in VARIADIC.items():
-    _define(_name, widened(_variadic(_of_two)), NUMBERS, shape=broadcast_shape, dtype=same_type)
-
-
-@operator("Mean", shape=broadcast_shape, dtype=same_type, takes=(NUMBERS,))
+@elementwise("Mean", NUMBERS, MIXING)
 @widened
 def mean(first: Array, *others: Array) -> Array:
     return sum(others, first) / (1 + len(others))
 
 
-@operator("Pow", shape=broadcast_shape, takes=(NUMBERS,))
+@elementwise("Pow", NUMBERS, dtype=like_first)
 @widened
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
@@ -158,23 +145,23 @@ def power(base: Array, exponent: Array) -> Array:
     return np.power(base, exponent)
 
 
-@operator("Mod", shape=broadcast_shape, dtype=same_type, takes=(REALS,))
+@elementwise("Mod", REALS, JUMPS)
 @widened
 def mod(a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-@operator("BitShift", shape=broadcast_shape, dtype=same_type, takes=(INTEGERS,))
+@elementwise("BitShift", INTEGERS)
 def bit_shift(x: Array, amount: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Array:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-@operator("IsNaN", shape=same_shape, dtype=always(bool), takes=(ORDERED,))
+@elementwise("IsNaN", ORDERED, dtype=always(bool))
 def is_nan(x: Array) -> Array:
     return np.isnan(widen(x))
 
 
-@operator("IsInf", shape=same_shape, dtype=always(bool), takes=(ORDERED,))
+@elementwise("IsInf", ORDERED, dtype=always(bool))
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     x = widen(x)
     return np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))
@@ -186,6 +173,6 @@ def where_type(condition: Tensor, a: Tensor, b: Tensor) -> DType:
     return same_type(a, b)
 
 
-@operator("Where", shape=broadcast_shape, dtype=where_type)
+@elementwise("Where", ANYTHING, dtype=where_type)
 def where(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)

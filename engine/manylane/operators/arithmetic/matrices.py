@@ -15,11 +15,9 @@ from manylane.graph.dims import broadcast, differ
 from manylane.limits import MAX_EINSUM_INPUTS
 from manylane.operators.arguments import same_type, widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    BOOLEANS,
-    NUMBERS,
-)
+from manylane.operators.elements import BOOLEANS, NUMBERS
 from manylane.operators.operands import expect_rank, expect_stretches, float_type
+from manylane.operators.traits import PRODUCTS, WEIGHTED
 
 
 def matmul_shape(a: Tensor, b: Tensor, *_: Tensor | None) -> Shape:
@@ -31,7 +29,9 @@ def matmul_shape(a: Tensor, b: Tensor, *_: Tensor | None) -> Shape:
     return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-1:]
 
 
-@operator("MatMul", shape=matmul_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,))
+@operator(
+    "MatMul", shape=matmul_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,), traits=(WEIGHTED,)
+)
 def matmul(a: Array, b: Array) -> Array:
     return np.asarray(widen(a) @ widen(b), a.dtype)
 
@@ -49,7 +49,7 @@ def gemm_shape(
     return rows, columns
 
 
-@operator("Gemm", shape=gemm_shape, dtype=same_type, takes=(NUMBERS,))
+@operator("Gemm", shape=gemm_shape, dtype=same_type, takes=(NUMBERS,), traits=(WEIGHTED,))
 def gemm(
     a: Array,
     b: Array,
@@ -110,7 +110,9 @@ def einsum_shape(*inputs: Tensor, equation: str) -> Shape:
     return tuple(sizes[letter] for letter in result)
 
 
-@operator("Einsum", shape=einsum_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,))
+@operator(
+    "Einsum", shape=einsum_shape, dtype=same_type, takes=(NUMBERS | BOOLEANS,), traits=(PRODUCTS,)
+)
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     inputs = [widen(x) for x in (first, *others)]
     terms, result = einsum_terms(equation, [x.ndim for x in inputs])

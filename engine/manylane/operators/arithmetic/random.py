@@ -10,10 +10,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import require_scalar, whole, widen
 from manylane.operators.definition import operator, same_shape
-from manylane.operators.elements import (
-    ORDERED,
-    REALS,
-)
+from manylane.operators.elements import ORDERED, REALS
 from manylane.operators.movement.creation import FLOAT32, given_or_like
 
 INT32 = np.dtype(np.int32)

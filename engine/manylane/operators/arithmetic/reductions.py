@@ -20,12 +20,8 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import always, operator
-from manylane.operators.elements import (
-    BOOLEANS,
-    FLOATS,
-    NUMBERS,
-    ORDERED,
-)
+from manylane.operators.elements import BOOLEANS, FLOATS, NUMBERS, ORDERED
+from manylane.operators.traits import ALONG_AXIS, REDUCTIONS
 
 Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Array]
@@ -97,10 +93,9 @@ def _reduction(reducer: Reducer) -> Callable[..., Array]:
     return widened(reduce)
 
 
+_REDUCTION: dict[str, Any] = {"shape": reduce_shape, "dtype": data_then_integers, "shaped_by": (1,)}
 for _name, _reducer in REDUCERS.items():
-    operator(_name, shape=reduce_shape, dtype=data_then_integers, shaped_by=(1,), takes=(ORDERED,))(
-        _reduction(_reducer)
-    )
+    operator(_name, **_REDUCTION, takes=(ORDERED,), traits=(REDUCTIONS,))(_reduction(_reducer))
 
 
 def arg_shape(x: Tensor, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Shape:
@@ -119,8 +114,9 @@ def _search(find: Callable[..., Array]) -> Callable[..., Array]:
     return search
 
 
-operator("ArgMax", shape=arg_shape, dtype=always(np.int64), takes=(ORDERED,))(_search(np.argmax))
-operator("ArgMin", shape=arg_shape, dtype=always(np.int64), takes=(ORDERED,))(_search(np.argmin))
+_SEARCH: dict[str, Any] = {"shape": arg_shape, "dtype": always(np.int64), "takes": (ORDERED,)}
+operator("ArgMax", **_SEARCH, traits=(ALONG_AXIS,))(_search(np.argmax))
+operator("ArgMin", **_SEARCH, traits=(ALONG_AXIS,))(_search(np.argmin))
 
 
 def running_shape(x: Tensor, axis: Tensor, **_: Any) -> Shape:

@@ -20,11 +20,7 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-    INTEGERS,
-    REALS,
-)
+from manylane.operators.elements import FLOATS, INTEGERS, REALS
 from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
 
 _FLOAT32 = np.dtype(np.float32)

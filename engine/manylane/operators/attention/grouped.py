@@ -20,12 +20,7 @@ from manylane.operators.attention.standard import (
     split_heads,
 )
 from manylane.operators.composite import Emitter, Flag, Results, composite, refuse
-from manylane.operators.operands import (
-    divide_evenly,
-    expect_positive,
-    expect_rank,
-    expect_together,
-)
+from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, expect_together
 
 
 @composite("com.microsoft.GroupQueryAttention")

@@ -19,6 +19,7 @@ from manylane.operators.composite import Emitter, composite
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.elements import FLOATS, INTEGERS, REALS, Elements, family
 from manylane.operators.operands import expect_rank
+from manylane.operators.traits import JUMPS
 
 
 @composite("ai.onnx.ml.Scaler")
@@ -108,7 +109,7 @@ def lookup_type(x: Tensor, *, keys: Array, values: Array) -> DTypeLike:
     return values.dtype
 
 
-@operator("Lookup", shape=same_shape, dtype=lookup_type)
+@operator("Lookup", shape=same_shape, dtype=lookup_type, traits=(JUMPS,))
 def lookup(x: Array, *, keys: Array, values: Array) -> Array:
     """The value of each element's key. The last value is for elements that are not keys."""
     return values[_positions(x, keys).ravel()].reshape(x.shape)

@@ -23,6 +23,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.definition import operator
 from manylane.operators.operands import expect_positive, expect_rank, float_type
+from manylane.operators.traits import JUMPS, ROW_BY_ROW
 
 MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))
 _TESTS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
@@ -84,7 +85,7 @@ def _has_cycle(children: Array) -> bool:
     return bool(parents.any())
 
 
-@operator("Forest", shape=forest_shape, dtype=forest_type)
+@operator("Forest", shape=forest_shape, dtype=forest_type, traits=(ROW_BY_ROW, JUMPS))
 def forest(
     x: Array,
     *,

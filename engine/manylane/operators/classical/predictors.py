@@ -15,6 +15,7 @@ from manylane.graph import Array, Tensor
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.definition import operator, same_shape
 from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, float_type
+from manylane.operators.traits import ELEMENTWISE
 
 Transform: TypeAlias = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Floats: TypeAlias = Sequence[float]
@@ -70,7 +71,7 @@ def best_label(emit: Emitter, scores: Tensor, labels: Array) -> Tensor:
     return best if labels.tolist() == list(range(len(labels))) else emit("Gather", labels, best)
 
 
-@operator("Probit", shape=same_shape, dtype=float_type)
+@operator("Probit", shape=same_shape, dtype=float_type, traits=(ELEMENTWISE,))
 def probit(x: Array) -> Array:
     """The inverse of the standard normal distribution function."""
     y = np.select([x == 0, x == 1], [-np.inf, np.inf], np.nan)

@@ -22,12 +22,8 @@ from manylane.operators.arguments import (
     whole,
 )
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    ANYTHING,
-    BOOLEANS,
-    QUANTIZED,
-    REALS,
-)
+from manylane.operators.elements import ANYTHING, BOOLEANS, QUANTIZED, REALS
+from manylane.operators.traits import JUMPS, REPEATERS
 from manylane.tracing import single
 
 FLOAT32 = np.dtype(np.float32)
@@ -44,7 +40,7 @@ def fill_shape(shape: Tensor, **_: Any) -> Shape:
     return tuple(shape.ints())
 
 
-@operator("ConstantOfShape", shape=fill_shape, dtype=fill_type, shaped_by=(0,))
+@operator("ConstantOfShape", shape=fill_shape, dtype=fill_type, shaped_by=(0,), traits=(REPEATERS,))
 def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
     return np.full(shape.ravel().tolist(), np.float32(0) if value is None else value.reshape(()))
 
@@ -63,7 +59,14 @@ def range_shape(start: Tensor, limit: Tensor, delta: Tensor, **_: Any) -> Shape:
     return (maximum(count, 0),)
 
 
-@operator("Range", shape=range_shape, dtype=same_type, shaped_by=(0, 1, 2), takes=(REALS,))
+@operator(
+    "Range",
+    shape=range_shape,
+    dtype=same_type,
+    shaped_by=(0, 1, 2),
+    takes=(REALS,),
+    traits=(JUMPS,),
+)
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: Any = FLOAT32) -> Array:
     """Floats are computed in float64, which is at least what any `stash_type` asks for."""
     (count,) = range_shape(*constants(start, limit, delta))
@@ -118,6 +121,7 @@ def one_hot_shape(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int =
     dtype=lambda *inputs, **_: inputs[2].dtype,
     shaped_by=(1,),
     takes=(QUANTIZED | BOOLEANS, REALS, ANYTHING),
+    traits=(JUMPS,),
 )
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     classes, wanted = int(depth.item()), indices.astype(np.int64)

@@ -9,13 +9,14 @@ import numpy as np
 from manylane.graph import Array, Dim, DType, Shape
 from manylane.graph.dims import Symbol, substitute
 from manylane.operators.definition import operator
+from manylane.operators.traits import SHAPE_READERS
 
 
 def _shape(*_: Any, shape: Shape, **__: Any) -> Shape:
     return shape
 
 
-@operator("Dimensions", shape=_shape, dtype=lambda *_, dtype, **__: dtype)
+@operator("Dimensions", shape=_shape, dtype=lambda *_, dtype, **__: dtype, traits=(SHAPE_READERS,))
 def dimensions(
     *inputs: Any,
     names: tuple[str, ...],

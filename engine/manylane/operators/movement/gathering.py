@@ -15,13 +15,14 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
+from manylane.operators.traits import MOVES
 
 
 def gather_shape(x: Tensor, indices: Tensor, *, axis: int = 0) -> Shape:
     return with_dim(x.dims, normalize_axis(axis, x.rank), *indices.dims)
 
 
-@operator("Gather", shape=gather_shape, dtype=data_then_integers)
+@operator("Gather", shape=gather_shape, dtype=data_then_integers, traits=(MOVES,))
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, x.ndim)
     # The ellipsis keeps a single element of an object array an array.

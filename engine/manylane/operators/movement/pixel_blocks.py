@@ -15,6 +15,7 @@ from manylane.operators.operands import (
     restore_channels,
     split_channels,
 )
+from manylane.operators.traits import SPATIAL
 
 
 def depth_to_space_shape(x: Tensor, *, blocksize: int, channels_last: bool, **_: Any) -> Shape:
@@ -24,7 +25,7 @@ def depth_to_space_shape(x: Tensor, *, blocksize: int, channels_last: bool, **_:
     return join_channels(batch, depth, tuple(size * blocksize for size in spatial), channels_last)
 
 
-@operator("DepthToSpace", shape=depth_to_space_shape)
+@operator("DepthToSpace", shape=depth_to_space_shape, traits=(SPATIAL,))
 def depth_to_space(
     x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR", channels_last: bool = False
 ) -> Array:
@@ -47,7 +48,7 @@ def space_to_depth_shape(x: Tensor, *, blocksize: int, channels_last: bool, **_:
     return join_channels(batch, channels * blocksize**2, counts, channels_last)
 
 
-@operator("SpaceToDepth", shape=space_to_depth_shape)
+@operator("SpaceToDepth", shape=space_to_depth_shape, traits=(SPATIAL,))
 def space_to_depth(
     x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR", channels_last: bool = False
 ) -> Array:

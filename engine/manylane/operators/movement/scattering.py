@@ -19,10 +19,7 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    ANYTHING,
-    INTEGERS,
-)
+from manylane.operators.elements import ANYTHING, INTEGERS
 from manylane.operators.movement.gathering import (
     element_positions,
     gather_elements_shape,

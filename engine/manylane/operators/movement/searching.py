@@ -11,12 +11,9 @@ from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import unknown
 from manylane.operators.arguments import data_then_integers, normalize_axis, scalar, widen, with_dim
 from manylane.operators.definition import always, operator
-from manylane.operators.elements import (
-    ANYTHING,
-    INTEGERS,
-    ORDERED,
-)
+from manylane.operators.elements import ANYTHING, INTEGERS, ORDERED
 from manylane.operators.operands import expect_rank
+from manylane.operators.traits import ALONG_AXIS
 
 INT64 = np.dtype(np.int64)
 
@@ -32,7 +29,14 @@ def top_k_types(x: Tensor, k: Tensor, **_: Any) -> list[DType]:
     return [data_then_integers(x, k), INT64]
 
 
-@operator("TopK", shape=top_k_shapes, dtype=top_k_types, shaped_by=(1,), takes=(ORDERED, INTEGERS))
+@operator(
+    "TopK",
+    shape=top_k_shapes,
+    dtype=top_k_types,
+    shaped_by=(1,),
+    takes=(ORDERED, INTEGERS),
+    traits=(ALONG_AXIS,),
+)
 def top_k(
     x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:

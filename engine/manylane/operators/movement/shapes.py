@@ -18,9 +18,12 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.traits import BIT_EXACT, ELEMENTWISE, MOVES, RESHAPES, SHAPE_READERS
 
 
-@operator("Identity", shape=same_shape, kind=lambda x: x.kind)
+@operator(
+    "Identity", shape=same_shape, kind=lambda x: x.kind, traits=(ELEMENTWISE, MOVES, BIT_EXACT)
+)
 def identity(x: Value) -> Value:
     return x
 
@@ -29,12 +32,12 @@ def shape_shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Shape:
     return (unknown() if x.shape is None else len(x.shape[start:end]),)
 
 
-@operator("Shape", shape=shape_shape, dtype=always(np.int64))
+@operator("Shape", shape=shape_shape, dtype=always(np.int64), traits=(SHAPE_READERS,))
 def shape(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
-@operator("Size", shape=lambda x: (), dtype=always(np.int64))
+@operator("Size", shape=lambda x: (), dtype=always(np.int64), traits=(SHAPE_READERS,))
 def size(x: Array) -> Array:
     return np.array(x.size, np.int64)
 
@@ -79,7 +82,9 @@ def _computed(x: Tensor, wanted: list[Dim], axis: int, allowzero: int) -> Dim:
     return dim if vanishes_with(own, dim) else dim + own * maximum(1 - dim, 0)
 
 
-@operator("Reshape", shape=reshape_shape, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Reshape", shape=reshape_shape, dtype=data_then_integers, shaped_by=(1,), traits=(RESHAPES,)
+)
 def reshape(x: Array, target: Array, *, allowzero: int = 0) -> Array:
     return x.reshape(reshape_shape(*constants(x, target), allowzero=allowzero))
 
@@ -91,7 +96,7 @@ def flatten_shape(x: Tensor, *, axis: int = 1) -> Shape:
     return (_product(x.shape[:axis]), _product(x.shape[axis:]))
 
 
-@operator("Flatten", shape=flatten_shape)
+@operator("Flatten", shape=flatten_shape, traits=(RESHAPES,))
 def flatten(x: Array, *, axis: int = 1) -> Array:
     return x.reshape(flatten_shape(Tensor.constant(x), axis=axis))
 
@@ -108,7 +113,9 @@ def squeeze_shape(x: Tensor, axes: Tensor | None = None) -> Shape:
     return tuple(dim for axis, dim in enumerate(x.dims) if axis not in dropped)
 
 
-@operator("Squeeze", shape=squeeze_shape, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Squeeze", shape=squeeze_shape, dtype=data_then_integers, shaped_by=(1,), traits=(RESHAPES,)
+)
 def squeeze(x: Array, axes: Array | None = None) -> Array:
     return x.reshape(squeeze_shape(*constants(x, axes)))
 
@@ -120,7 +127,9 @@ def unsqueeze_shape(x: Tensor, axes: Tensor) -> Shape:
     return tuple(dims)
 
 
-@operator("Unsqueeze", shape=unsqueeze_shape, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Unsqueeze", shape=unsqueeze_shape, dtype=data_then_integers, shaped_by=(1,), traits=(RESHAPES,)
+)
 def unsqueeze(x: Array, axes: Array) -> Array:
     return x.reshape(unsqueeze_shape(*constants(x, axes)))
 
@@ -141,7 +150,7 @@ def transpose_shape(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Shape:
     return tuple([dims[axis] for axis in permutation(len(dims), perm)])
 
 
-@operator("Transpose", shape=transpose_shape)
+@operator("Transpose", shape=transpose_shape, traits=(MOVES,))
 def transpose(x: Array, *, perm: tuple[int, ...] | None = None) -> Array:
     return x.transpose(permutation(x.ndim, perm))
 

@@ -21,6 +21,7 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.definition import operator
+from manylane.operators.traits import ALONG_AXIS, MOVES, REPEATERS
 from manylane.tracing import surely, where
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
@@ -86,7 +87,9 @@ def slice_shape(*inputs: Any) -> Shape:
     return tuple([span.length for span in slice_spans(*inputs)])
 
 
-@operator("Slice", shape=slice_shape, dtype=data_then_integers, shaped_by=(1, 2, 3, 4))
+@operator(
+    "Slice", shape=slice_shape, dtype=data_then_integers, shaped_by=(1, 2, 3, 4), traits=(MOVES,)
+)
 def slice_(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
 ) -> Array:
@@ -112,7 +115,7 @@ def concat_shape(first: Tensor, *others: Tensor, axis: int) -> Shape:
     return tuple(dims)
 
 
-@operator("Concat", shape=concat_shape, dtype=same_type)
+@operator("Concat", shape=concat_shape, dtype=same_type, traits=(MOVES,))
 def concat(first: Array, *others: Array, axis: int) -> Array:
     return np.concatenate([first, *others], axis)
 
@@ -140,7 +143,13 @@ def split_shapes(
     return [with_dim(x.dims, axis, part) for part in parts]
 
 
-@operator("Split", shape=split_shapes, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Split",
+    shape=split_shapes,
+    dtype=data_then_integers,
+    shaped_by=(1,),
+    traits=(ALONG_AXIS, MOVES),
+)
 def split(
     x: Array,
     sizes: Array | None = None,
@@ -159,7 +168,13 @@ def expand_shape(x: Tensor, target: Tensor) -> Shape:
     return broadcast(x.dims, tuple(target.ints()))
 
 
-@operator("Expand", shape=expand_shape, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Expand",
+    shape=expand_shape,
+    dtype=data_then_integers,
+    shaped_by=(1,),
+    traits=(MOVES, REPEATERS),
+)
 def expand(x: Array, target: Array) -> Array:
     return np.broadcast_to(x, [*map(int, expand_shape(*constants(x, target)))]).copy()
 
@@ -171,7 +186,9 @@ def tile_shape(x: Tensor, repeats: Tensor) -> Shape:
     return tuple(dim * count for dim, count in zip(x.dims, counts, strict=True))
 
 
-@operator("Tile", shape=tile_shape, dtype=data_then_integers, shaped_by=(1,))
+@operator(
+    "Tile", shape=tile_shape, dtype=data_then_integers, shaped_by=(1,), traits=(MOVES, REPEATERS)
+)
 def tile(x: Array, repeats: Array) -> Array:
     return np.tile(x, repeats.ravel().tolist())
 

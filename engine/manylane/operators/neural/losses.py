@@ -11,10 +11,7 @@ from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.composite import Emitter, Results, composite
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-    INTEGERS,
-)
+from manylane.operators.elements import FLOATS, INTEGERS
 from manylane.operators.operands import expect_shape, float_type, split_channels
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]

@@ -12,9 +12,7 @@ from numpy.typing import DTypeLike
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import normalize_axes, normalize_axis, widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-)
+from manylane.operators.elements import FLOATS
 from manylane.operators.operands import (
     along,
     channels_first,
@@ -27,6 +25,7 @@ from manylane.operators.operands import (
     shared_float_type,
     split_channels,
 )
+from manylane.operators.traits import ALONG_AXIS, JUMPS, ROW_BY_ROW, SPATIAL
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -153,7 +152,7 @@ def group_norm_shape(
     return x.dims
 
 
-@operator("GroupNormalization", shape=group_norm_shape, dtype=shared_float_type)
+@operator("GroupNormalization", shape=group_norm_shape, dtype=shared_float_type, traits=(SPATIAL,))
 def group_norm(
     x: Array,
     scale: Array,
@@ -172,7 +171,9 @@ def group_norm(
     return restore_channels(y, x, channels_last)
 
 
-@operator("InstanceNormalization", shape=group_norm_shape, dtype=shared_float_type)
+@operator(
+    "InstanceNormalization", shape=group_norm_shape, dtype=shared_float_type, traits=(SPATIAL,)
+)
 def instance_norm(
     x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5, channels_last: bool = False
 ) -> Array:
@@ -189,7 +190,7 @@ def along_axes_shape(
     return x.dims
 
 
-@operator("LpNormalization", shape=along_axes_shape, dtype=float_type)
+@operator("LpNormalization", shape=along_axes_shape, dtype=float_type, traits=(ALONG_AXIS,))
 def lp_norm(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
     wide = widen(x)
     norm = (np.abs(wide) ** p).sum(axis, keepdims=True) ** (1 / p)
@@ -211,7 +212,7 @@ def lrn_shape(x: Tensor, *, size: int, **_: Any) -> Shape:
     return x.dims
 
 
-@operator("LRN", shape=lrn_shape, dtype=float_type)
+@operator("LRN", shape=lrn_shape, dtype=float_type, traits=(ROW_BY_ROW,))
 def local_response_norm(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
@@ -230,14 +231,14 @@ def _below_maximum(x: Array, axis: int) -> Array:
     return wide - wide.max(axis, keepdims=True, initial=-np.inf)
 
 
-@operator("Softmax", shape=along_axes_shape, dtype=float_type)
+@operator("Softmax", shape=along_axes_shape, dtype=float_type, traits=(ALONG_AXIS,))
 def softmax(x: Array, *, axis: int = -1) -> Array:
     powers = np.exp(_below_maximum(x, axis))
     powers /= powers.sum(axis, keepdims=True)
     return powers.astype(x.dtype, copy=False)
 
 
-@operator("LogSoftmax", shape=along_axes_shape, dtype=float_type)
+@operator("LogSoftmax", shape=along_axes_shape, dtype=float_type, traits=(ALONG_AXIS,))
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_maximum(x, axis)
     # The maximum's term is exactly 1. Leaving it out keeps log-probabilities near 0 accurate.
@@ -247,7 +248,7 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return (shifted - np.log1p(rest)).astype(x.dtype, copy=False)
 
 
-@operator("Hardmax", shape=along_axes_shape, dtype=float_type)
+@operator("Hardmax", shape=along_axes_shape, dtype=float_type, traits=(ALONG_AXIS, JUMPS))
 def hardmax(x: Array, *, axis: int = -1) -> Array:
     y = np.zeros(x.shape, x.dtype)
     if x.size:

@@ -13,12 +13,10 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-    INTEGERS,
-)
+from manylane.operators.elements import FLOATS, INTEGERS
 from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
 from manylane.operators.quantized.integers import dequantize_linear, dynamic_quantize_linear
+from manylane.operators.traits import PRODUCTS
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Floats: TypeAlias = Sequence[float] | None
@@ -162,7 +160,7 @@ def _unroll(
     return tuple(np.ascontiguousarray(output, x.dtype) for output in outputs)
 
 
-@operator("RNN", **_rules(1))
+@operator("RNN", **_rules(1), traits=(PRODUCTS,))
 def rnn(
     x: Array,
     w: Array,
@@ -188,7 +186,7 @@ def rnn(
     return _unroll(step, [initial_h], input_bias=np.add(*_biases(bias, w)), **arguments)
 
 
-@operator("GRU", **_rules(3))
+@operator("GRU", **_rules(3), traits=(PRODUCTS,))
 def gru(
     x: Array,
     w: Array,
@@ -224,7 +222,7 @@ def gru(
     return _unroll(step, [initial_h], input_bias=input_bias, **arguments)
 
 
-@operator("LSTM", **_rules(4))
+@operator("LSTM", **_rules(4), traits=(PRODUCTS,))
 def lstm(
     x: Array,
     w: Array,

@@ -14,14 +14,11 @@ from manylane.graph.dims import ceil_div
 from manylane.operators.arguments import normalize_axis, require_family, same_type, widen
 from manylane.operators.arithmetic.matrices import matmul_shape
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-    QUANTIZED,
-    REALS,
-)
+from manylane.operators.elements import FLOATS, QUANTIZED, REALS
 from manylane.operators.operands import along, expect_shape, expect_stretches, float_type
 from manylane.operators.spatial.convolution import conv, conv_shape
 from manylane.operators.spatial.windows import AutoPad, Ints
+from manylane.operators.traits import BIT_EXACT, PRODUCTS, QUANTIZERS, ROW_BY_ROW, WINDOWED
 
 
 def quantized_shape(
@@ -79,7 +76,11 @@ def quantized_type(
 
 
 @operator(
-    "QuantizeLinear", shape=quantized_shape, dtype=quantized_type, takes=(REALS, REALS, QUANTIZED)
+    "QuantizeLinear",
+    shape=quantized_shape,
+    dtype=quantized_type,
+    takes=(REALS, REALS, QUANTIZED),
+    traits=(QUANTIZERS, BIT_EXACT),
 )
 def quantize_linear(
     x: Array,
@@ -124,6 +125,7 @@ def dequantized_type(
     shape=quantized_shape,
     dtype=dequantized_type,
     takes=(QUANTIZED, REALS, QUANTIZED),
+    traits=(QUANTIZERS,),
 )
 def dequantize_linear(
     x: Array,
@@ -187,7 +189,9 @@ def matmul_integer_shape(
     return shape
 
 
-@operator("MatMulInteger", shape=matmul_integer_shape, dtype=integer_product_type)
+@operator(
+    "MatMulInteger", shape=matmul_integer_shape, dtype=integer_product_type, traits=(PRODUCTS,)
+)
 def matmul_integer(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
@@ -213,7 +217,12 @@ def conv_integer_shape(
     return shape
 
 
-@operator("ConvInteger", shape=conv_integer_shape, dtype=integer_product_type)
+@operator(
+    "ConvInteger",
+    shape=conv_integer_shape,
+    dtype=integer_product_type,
+    traits=(ROW_BY_ROW, PRODUCTS, WINDOWED),
+)
 def conv_integer(
     x: Array,
     weights: Array,

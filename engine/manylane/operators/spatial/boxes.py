@@ -15,12 +15,9 @@ from manylane.graph.dims import unknown
 from manylane.operators.application import check_size
 from manylane.operators.arguments import require_scalar, widen
 from manylane.operators.definition import always, operator
-from manylane.operators.elements import (
-    FLOATS,
-    INTEGERS,
-    REALS,
-)
+from manylane.operators.elements import FLOATS, INTEGERS, REALS
 from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
+from manylane.operators.traits import JUMPS, SAMPLERS
 
 
 def _image(x: Array, index: int) -> Array:
@@ -56,7 +53,13 @@ def _bin_taps(
     return indices.reshape(bins, -1), weights.reshape(bins, -1).astype(np.float32)
 
 
-@operator("RoiAlign", shape=roi_align_shape, dtype=float_type, takes=(FLOATS, FLOATS, INTEGERS))
+@operator(
+    "RoiAlign",
+    shape=roi_align_shape,
+    dtype=float_type,
+    takes=(FLOATS, FLOATS, INTEGERS),
+    traits=(SAMPLERS,),
+)
 def roi_align(
     x: Array,
     boxes: Array,
@@ -110,7 +113,9 @@ def _bin_slices(first: int, last: int, bins: int) -> list[slice]:
     ]
 
 
-@operator("MaxRoiPool", shape=max_roi_pool_shape, dtype=float_type, takes=(FLOATS,))
+@operator(
+    "MaxRoiPool", shape=max_roi_pool_shape, dtype=float_type, takes=(FLOATS,), traits=(JUMPS,)
+)
 def max_roi_pool(
     x: Array, boxes: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Array:

@@ -13,11 +13,7 @@ from manylane.graph.dims import differ
 from manylane.operators.application import check_size
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    BOOLEANS,
-    INTEGERS,
-    NUMBERS,
-)
+from manylane.operators.elements import BOOLEANS, INTEGERS, NUMBERS
 from manylane.operators.operands import (
     along,
     channels_first,
@@ -37,6 +33,7 @@ from manylane.operators.spatial.windows import (
     unfold,
     window,
 )
+from manylane.operators.traits import SPATIAL, WEIGHTED, WINDOWED
 
 
 def kernel_of(x: Tensor, weights: Tensor, kernel_shape: Ints) -> Shape:
@@ -80,7 +77,7 @@ def apply_filters(columns: Array, weights: Array, bias: Array | None, group: int
     return y
 
 
-@operator("Conv", shape=conv_shape, dtype=shared_float_type)
+@operator("Conv", shape=conv_shape, dtype=shared_float_type, traits=(SPATIAL, WEIGHTED, WINDOWED))
 def conv(
     x: Array,
     weights: Array,
@@ -122,7 +119,12 @@ def conv_transpose_shape(
     return join_channels(batch, filters, geometry.output, channels_last)
 
 
-@operator("ConvTranspose", shape=conv_transpose_shape, dtype=shared_float_type)
+@operator(
+    "ConvTranspose",
+    shape=conv_transpose_shape,
+    dtype=shared_float_type,
+    traits=(SPATIAL, WEIGHTED, WINDOWED),
+)
 def conv_transpose(
     x: Array,
     weights: Array,

@@ -13,11 +13,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    FLOATS,
-    INTEGERS,
-    ORDERED,
-)
+from manylane.operators.elements import FLOATS, INTEGERS, ORDERED
 from manylane.operators.operands import (
     divide_evenly,
     expect_rank,
@@ -28,6 +24,7 @@ from manylane.operators.operands import (
 from manylane.operators.spatial.convolution import apply_filters, conv_shape
 from manylane.operators.spatial.resize import cubic_weight
 from manylane.operators.spatial.windows import Ints, window
+from manylane.operators.traits import SAMPLERS
 
 Tap = tuple[Array, Array]
 """Along one axis, a whole coordinate and its weight, each [batch, points]."""
@@ -79,7 +76,7 @@ def grid_sample_shape(x: Tensor, grid: Tensor, **_: Any) -> Shape:
     return (*x.dims[:2], *points)
 
 
-@operator("GridSample", shape=grid_sample_shape, takes=(ORDERED, FLOATS))
+@operator("GridSample", shape=grid_sample_shape, takes=(ORDERED, FLOATS), traits=(SAMPLERS,))
 def grid_sample(
     x: Array,
     grid: Array,

@@ -13,10 +13,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    INTEGERS,
-    ORDERED,
-)
+from manylane.operators.elements import INTEGERS, ORDERED
 from manylane.operators.operands import (
     channels_first,
     expect_positive,
@@ -34,6 +31,7 @@ from manylane.operators.spatial.windows import (
     transposed_window,
     window,
 )
+from manylane.operators.traits import ROW_BY_ROW, SPATIAL, WINDOWED
 
 
 def pool_window(
@@ -75,7 +73,7 @@ def max_pool_types(x: Tensor, **_: Any) -> list[DTypeLike]:
     return [x.dtype if x.dtype.kind in "iu" else float_type(x), np.int64]
 
 
-@operator("MaxPool", shape=max_pool_shapes, dtype=max_pool_types)
+@operator("MaxPool", shape=max_pool_shapes, dtype=max_pool_types, traits=(SPATIAL, WINDOWED))
 def max_pool(
     x: Array,
     *,
@@ -97,7 +95,7 @@ def max_pool(
     return restore_channels(y, x, channels_last), *indices
 
 
-@operator("AveragePool", shape=pool_shape, dtype=float_type)
+@operator("AveragePool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED))
 def average_pool(
     x: Array,
     *,
@@ -119,7 +117,7 @@ def average_pool(
     return restore_channels(y, x, channels_last)
 
 
-@operator("LpPool", shape=pool_shape, dtype=float_type)
+@operator("LpPool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED))
 def lp_pool(
     x: Array,
     *,
@@ -183,20 +181,20 @@ def _spatial_axes(x: Array, channels_last: bool) -> tuple[int, ...]:
     return tuple(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
 
 
-@operator("GlobalAveragePool", shape=global_pool_shape, dtype=float_type)
+@operator("GlobalAveragePool", shape=global_pool_shape, dtype=float_type, traits=(SPATIAL,))
 def global_average_pool(x: Array, *, channels_last: bool = False) -> Array:
     axes = _spatial_axes(x, channels_last)
     count = math.prod(x.shape[axis] for axis in axes)
     return (widen(x).sum(axes, keepdims=True) / count).astype(x.dtype)
 
 
-@operator("GlobalMaxPool", shape=global_pool_shape, dtype=float_type)
+@operator("GlobalMaxPool", shape=global_pool_shape, dtype=float_type, traits=(SPATIAL,))
 def global_max_pool(x: Array, *, channels_last: bool = False) -> Array:
     axes = _spatial_axes(x, channels_last)
     return widen(x).max(axes, keepdims=True, initial=-np.inf).astype(x.dtype)
 
 
-@operator("GlobalLpPool", shape=global_pool_shape, dtype=float_type)
+@operator("GlobalLpPool", shape=global_pool_shape, dtype=float_type, traits=(ROW_BY_ROW,))
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
     total = (np.abs(widen(x)) ** p).sum(_spatial_axes(x, False), keepdims=True)
     return (total ** (1 / p)).astype(x.dtype)

@@ -14,14 +14,9 @@ from manylane.graph.dims import unknown
 from manylane.limits import MAX_RESIZE_TAPS
 from manylane.operators.arguments import constants, normalize_axes, require_family, whole, widen
 from manylane.operators.definition import operator
-from manylane.operators.elements import (
-    ANYTHING,
-    BOOLEANS,
-    INTEGERS,
-    NUMBERS,
-    REALS,
-)
+from manylane.operators.elements import ANYTHING, BOOLEANS, INTEGERS, NUMBERS, REALS
 from manylane.operators.operands import along
+from manylane.operators.traits import SAMPLERS
 from manylane.tracing import is_word, minimum, single, surely, where
 
 
@@ -128,6 +123,7 @@ def resize_type(x: Tensor, *_: Tensor | None, **attributes: Any) -> DType:
     dtype=resize_type,
     shaped_by=(2, 3),
     takes=(ANYTHING, REALS, REALS, INTEGERS),
+    traits=(SAMPLERS,),
 )
 def resize(
     x: Array,

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from manylane.profiling.delivery import SCHEMA
 from manylane.profiling.report.scanning import DAMAGED, FOREIGN, scan
-
-if TYPE_CHECKING:
-    from manylane.graph import Array
 
 MAX_LINE = 32 << 20
 """Characters. The event of a network with the greatest allowed number of layers fits."""
@@ -61,7 +59,7 @@ class Request:
     slowest_layer: str
     slices: list[Slice]
     layers: tuple[Layer, ...]
-    figures: Array
+    figures: NDArray[Any]
 
     @property
     def total_us(self) -> float:
