@@ -13,8 +13,6 @@ MAX_WINDOW = 1 << 20
 """The largest stride, dilation, padding or number of elements of a sliding window."""
 MAX_EMBEDDED_BYTES = 256 << 20
 """The metadata of a TFLite file, and the files embedded in it once they are unpacked."""
-MAX_KERNELS = 192
-"""The different kernels that one model may need, which bounds the time it can spend compiling."""
 MAX_PLAN_STEPS = 1 << 19
 """The calls of kernels in one plan. Very long sequences and rows take many for one layer."""
 MAX_RESIZE_TAPS = 1 << 24

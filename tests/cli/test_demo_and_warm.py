@@ -32,7 +32,7 @@ def test_the_demo_names_the_extra_that_it_needs(manylane, monkeypatch):
 def test_warm(manylane, monkeypatch):
     loaded, load = set(), Kernel.load
     monkeypatch.setattr(Kernel, "load", lambda kernel: (loaded.add(kernel.name), load(kernel)))
-    common = {"product.windows", "depthwise.depthwise", "winograd.whole", "attention.attention"}
+    common = {"matrices.windows", "depthwise.depthwise", "winograd.convolve", "attention.attention"}
     assert manylane("warm small.onnx --json").json["warmed"][0]["model"] == "small.onnx"
     assert "copy.copy" in loaded and not common & loaded
     assert "ready after" in manylane("warm").out

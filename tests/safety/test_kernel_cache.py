@@ -1,6 +1,5 @@
 """Whatever happens to the cache or to the compiler, a kernel is right or there is a clear error."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -80,7 +79,7 @@ def test_a_reader_never_sees_half_an_entry(folder):
         lambda data: data[:20],
         lambda data: data[:-1],
         lambda data: data + b"\0",
-        lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:],
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
     ],
 )
 def test_a_damaged_entry_is_replaced(folder, compiles, damage):
@@ -98,7 +97,7 @@ def test_an_entry_under_another_name_is_not_used(folder):
 
 
 def test_another_cpu_has_its_own_entries(compiles):
-    other = dataclasses.replace(current_target(), features="+sse2")
+    other = current_target()._replace(features="sse2")
     assert [compiles(), compiles(other), compiles(), compiles(other)] == [True, True, False, False]
 
 
@@ -149,7 +148,7 @@ def test_an_upgrade_under_a_running_process_is_refused(folder, compiles):
 
 
 def test_a_read_only_cache_is_read(folder, compiles):
-    other = dataclasses.replace(current_target(), features="+sse2")
+    other = current_target()._replace(features="sse2")
     assert compiles()
     # Permissions would not stop a test that runs as root.
     refusal = OSError(errno.EROFS, "Read-only file system")

@@ -23,27 +23,6 @@ def text(*strings):
     return np.array(strings, object)
 
 
-def test_too_many_kernels_are_refused_before_any_is_compiled():
-    seeds = iter(range(1000))  # or equal layers would be merged
-
-    def build(g, x):
-        return [
-            activate(
-                g.Conv(x, noise(2, 1, 1, taps, seed=next(seeds)), group=2, strides=(1, stride))
-            )
-            for taps in range(2, 32)
-            for stride in range(1, 4)
-            for activate in (g.Sigmoid, g.Tanh, g.HardSwish)
-        ]
-
-    with (
-        mock.patch("manylane.backends.cpu.toolchain.kernel.Kernel.load") as load,
-        pytest.raises(ModelError, match=f"kernels, and the limit is {limits.MAX_KERNELS}"),
-    ):
-        program(build, [noise(1, 2, 1, 100)], "cpu")
-    load.assert_not_called()
-
-
 def test_a_plan_has_a_limit_on_its_steps(monkeypatch):
     monkeypatch.setattr("manylane.backends.native.tape.MAX_PLAN_STEPS", 10)
     with pytest.raises(InputError, match="limit of 10 steps"):

@@ -1,66 +1,95 @@
-"""The instruction set that kernels are compiled for."""
+"""The levels of instruction set that kernels are compiled for. All CPUs of a level share them."""
 
 from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
 
 from manylane.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """
+    cpu, features: what LLVM may use, in its words.
     lanes: float32 values in a vector.
     registers: vector registers that a tile may count on.
     byte_dot: integer products take four bytes a lane (VNNI) and not two 16-bit words.
     bfloat_dot: there is a dot product of bfloat16 pairs.
     """
 
-    triple: str
+    machine: str
     cpu: str
     features: str
     lanes: int
     registers: int
-    byte_dot: bool
-    bfloat_dot: bool
+    byte_dot: bool = False
+    bfloat_dot: bool = False
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return feature in self.features.split()
 
     @property
     def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+        return self.machine == "x86_64"
+
+
+_AVX2 = "sse4.2 avx2 fma bmi2"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
+LEVELS = {
+    "sse4": Target("x86_64", "x86-64-v2", "sse4.2", 4, 16),
+    "avx2": Target("x86_64", "x86-64-v3", _AVX2, 8, 16),
+    "avx2_vnni": Target("x86_64", "x86-64-v3", f"{_AVX2} avxvnni", 8, 16, True),
+    "avx512": Target("x86_64", "x86-64-v4", _AVX512, 16, 32),
+    "avx512_vnni": Target("x86_64", "x86-64-v4", f"{_AVX512} avx512vnni", 16, 32, True),
+    "avx512_bf16": Target(
+        "x86_64", "x86-64-v4", f"{_AVX512} avx512vnni avx512bf16", 16, 32, True, True
+    ),
+    "neon": Target("aarch64", "generic", "", 4, 32),
+}
+"""A CPU gets the last of its machine's levels of which it has all the features."""
 
 
 def current_target() -> Target:
-    """This CPU, at the width that `MANYLANE_VECTOR_BITS` asks for, or else at its widest."""
+    """This CPU's level, at the width that `MANYLANE_VECTOR_BITS` asks for, or at its widest."""
     return _target(os.environ.get("MANYLANE_VECTOR_BITS", ""))
 
 
 @functools.cache
 def _target(requested: str) -> Target:
-    from llvmlite import binding
-
     if requested not in ("", "128", "256", "512"):
         raise UsageError(f"MANYLANE_VECTOR_BITS is {requested!r}, and can be 128, 256 or 512")
-    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
-    host = binding.get_host_cpu_features()
-    features = host.flatten()
-    avx512 = all(host.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
-    widest = 512 if avx512 else 256 if host.get("avx2") and host.get("fma") else 128
-    bits, is_x86 = int(requested or widest), triple.startswith("x86_64")
-    if bits > widest:
-        # LLVM splits wide vectors and the dot products have portable forms, so any CPU can check
-        # the tiles and the weight layouts of a wider one.
-        return Target(triple, cpu, features, bits // 32, 32, bits == 512, bits == 512)
-    if bits == 512:
-        features += ",-prefer-256-bit"
-        dots = bool(host.get("avx512vnni")), bool(host.get("avx512bf16"))
-        return Target(triple, cpu, features, 16, 32, *dots)
-    if bits == 256:
-        return Target(triple, cpu, features, 8, 16, bool(host.get("avxvnni")), False)
-    if bits < widest:
-        cpu, features = "x86-64-v2", "+sse4.2"
-    return Target(triple, cpu, features, 4, 16 if is_x86 else 32, False, False)
+    machine, flags = os.uname().machine.replace("arm64", "aarch64"), _host_flags()
+    levels = [
+        level
+        for level in LEVELS.values()
+        if level.machine == machine and set(_plain(level.features).split()) <= flags
+    ]
+    if not levels:
+        raise UsageError(f"the cpu backend needs x86-64 with SSE 4.2 or 64-bit Arm, not {machine}")
+    lanes = int(requested or 0) // 32 or levels[-1].lanes
+    if native := [level for level in levels if level.lanes == lanes]:
+        return native[-1]
+    # LLVM splits wide vectors and the dot products have portable forms, so any CPU can check the
+    # tiles and the weight layouts of a wider one.
+    dots = lanes == 16
+    return levels[-1]._replace(lanes=lanes, registers=32, byte_dot=dots, bfloat_dot=dots)
+
+
+def _host_flags() -> set[str]:
+    if sys.platform == "linux":
+        with Path("/proc/cpuinfo").open() as lines:
+            flags = next((each for each in lines if each.startswith(("flags", "Features"))), "")
+    else:
+        from llvmlite import binding  # which takes longer than all the rest of a warm start
+
+        flags = " ".join(name for name, has in binding.get_host_cpu_features().items() if has)
+    return set(_plain(flags).split())
+
+
+def _plain(features: str) -> str:
+    """Linux writes sse4_2 and avx_vnni, where LLVM writes sse4.2 and avxvnni."""
+    return re.sub("[._]", "", features)

@@ -12,12 +12,11 @@ each tends to read the rows that it wrote in the step before.
 import numpy as np
 
 from manylane.backends.cpu.vectors import Ints, address, inline, typed
-from manylane.backends.cpu.vectors.entry import routine
+from manylane.backends.cpu.vectors.entry import call_routine, routine
 from manylane.backends.cpu.vectors.system import (
     atomic_add,
     atomic_read,
     atomic_write,
-    call_kernel,
     clock_ns,
     compare_and_swap,
     spin,
@@ -164,7 +163,7 @@ def _run_one_item(host: Ints, lane: Ints, from_back: int, least_items: int) -> b
         return False
     if not compare_and_swap(host + CLAIM, claim, claim + (1 if from_back else 1 << ITEM_BITS)):
         return False
-    status = call_kernel(
+    status = call_routine(
         step[STEP_KERNEL],
         host[BASES + TAPE_BASE] + step[STEP_PARAMETERS],
         address(host + BASES),

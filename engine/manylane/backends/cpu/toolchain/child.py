@@ -6,7 +6,6 @@ application. The child is started when a kernel is missing, and leaves when it h
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import re
@@ -75,9 +74,7 @@ class Compiler:
     def _start(self) -> subprocess.Popen[bytes]:
         inherited = {key: value for key, value in os.environ.items() if key[:6] != "NUMBA_"}
         settings = {
-            "MANYLANE_TARGET": json.dumps(dataclasses.asdict(self._target)),
-            "NUMBA_CPU_NAME": self._target.cpu,
-            "NUMBA_CPU_FEATURES": self._target.features,
+            "MANYLANE_TARGET": json.dumps(self._target),
             "NUMBA_OPT": "0",  # the compiler optimizes once, after everything is inlined
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

@@ -1,7 +1,7 @@
-"""The compiler's process: reads the names of kernels, and writes their object code.
+"""The compiler's process: reads the names of kernels, and writes their images.
 
 Numba types and lowers a kernel; the result is inlined into one function, optimized once, and
-emitted as a plain object file that needs neither Numba nor Python to run.
+emitted as plain machine code that needs neither Numba nor Python to run.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import codegen, types
+from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
 
 from manylane.backends.cpu.toolchain.cache import MODULES
+from manylane.backends.cpu.toolchain.relocation import relocate
 from manylane.backends.cpu.vectors.entry import Entry
 from manylane.backends.cpu.vectors.primitive import TARGET, WORD
+from manylane.backends.cpu.vectors.translation import CONTEXT, translate
 
 _SYMBOL = "manylane_kernel"
 _LLVM_OPTIONS = (
@@ -39,34 +42,44 @@ def build(name: str, options: dict[str, Any]) -> bytes:
     module, _, function = name.partition(".")
     found = getattr(importlib.import_module(MODULES[module]), function)
     entry: Entry = found if isinstance(found, Entry) else found(**options)
-    machine = binding.Target.from_triple(TARGET.triple).create_target_machine(
-        cpu=TARGET.cpu, features=TARGET.features, opt=3, jit=True
-    )
-    code = _optimize(_lower(entry), machine)
+    machine = _machine()
+    with global_compiler_lock:
+        code = _optimize(_lower(entry), machine)
     if listings := os.environ.get("MANYLANE_LISTINGS"):
         label = "-".join([name, *map(str, options.values())])
         Path(listings, f"{label}.s").write_text(machine.emit_assembly(code))
-    return json.dumps(entry.parameters).encode() + b"\n" + machine.emit_object(code)
+    return relocate(machine.emit_object(code), _SYMBOL, entry.parameters).to_bytes()
+
+
+def _machine() -> Any:
+    """It writes ELF on any system, since only `relocate` reads it. Apple keeps x18 to itself."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = [f"+{each}" for each in TARGET.features.split()]
+    features.append("-prefer-256-bit" if TARGET.is_x86 else "+reserve-x18")
+    return binding.Target.from_triple(f"{TARGET.machine}-unknown-linux-gnu").create_target_machine(
+        TARGET.cpu, ",".join(features), opt=3, reloc="pic", codemodel="small"
+    )
 
 
 def _lower(entry: Entry) -> Any:
-    """The entry and all it calls, behind a function of four words with C's calling convention."""
-    arguments = (types.int64,) * 4
-    entry.function.compile(arguments)
-    result = entry.function.overloads[arguments]
-    context = result.target_context
-    shim = context.create_module("shim")
-    outer = ir.Function(shim, ir.FunctionType(WORD, [WORD] * 4), _SYMBOL)
+    """The entry and all it calls, behind a function of words with C's calling convention."""
+    arguments = (types.UniTuple(types.int64, entry.words),)
+    result, shim = translate(entry.function, arguments), ir.Module("shim")
+    outer = ir.Function(shim, ir.FunctionType(WORD, [WORD] * entry.words), _SYMBOL)
+    outer.attributes.add("nounwind")
     code = ir.IRBuilder(outer.append_basic_block())
-    inner = context.declare_function(shim, result.fndesc)
-    status, value = context.call_conv.call_function(code, inner, types.int64, arguments, outer.args)
+    inner = CONTEXT.declare_function(shim, result.description)
+    words = [cgutils.pack_array(code, outer.args)]
+    status, value = CONTEXT.call_conv.call_function(code, inner, types.int64, arguments, words)
     code.ret(code.select(status.is_error, WORD(-1), value))
     module = binding.parse_assembly(str(shim))
-    module.link_in(binding.parse_assembly(result.library.get_llvm_str()))
+    result.link_into(module)
     return module
 
 
 def _optimize(module: Any, machine: Any) -> Any:
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for function in module.functions:
         if not function.is_declaration and function.name != _SYMBOL:
             function.linkage = "internal"
@@ -82,9 +95,6 @@ def _optimize(module: Any, machine: Any) -> Any:
 
 
 def main() -> None:
-    # Numba would also generate code to run each function here, which doubles the time.
-    codegen.JITCodeLibrary._finalize_specific = lambda _: None
-    codegen.JITCPUCodegen.set_env = lambda *_: None
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the application has gone, leave quietly
     gc.set_threshold(100_000)  # typing makes millions of objects, nearly all of which stay
     for option in _LLVM_OPTIONS:

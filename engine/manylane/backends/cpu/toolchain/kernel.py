@@ -12,8 +12,7 @@ from typing import Any
 from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.toolchain import cache
 from manylane.backends.cpu.toolchain.child import Compiler
-from manylane.errors import ModelError
-from manylane.limits import MAX_KERNELS
+from manylane.backends.cpu.toolchain.image import Image
 
 
 class Kernel:
@@ -47,17 +46,9 @@ class Kernel:
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(self.address)
 
     def _link(self, entry: bytes) -> None:
-        from llvmlite import binding
-
-        header, _, code = entry.partition(b"\n")
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_triple(self.target.triple).create_target_machine(jit=True)
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        self.parameters = dict(json.loads(header))
-        self.address = self._engine.get_function_address("manylane_kernel")
+        image = Image.from_bytes(entry)
+        self.parameters = image.parameters
+        self._engine, self.address = image.map()
 
     def __repr__(self) -> str:
         options = ", ".join(f"{key}={value}" for key, value in self.options.items())
@@ -81,11 +72,5 @@ def find_kernel(target: Target, name: str, **options: Any) -> Kernel:
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> None:
-    """Loads the kernels of one model. Each may take seconds to compile, hence the limit."""
-    distinct = dict.fromkeys(kernels)
-    if len(distinct) > MAX_KERNELS:
-        raise ModelError(
-            f"the model needs {len(distinct):,} different kernels, and the limit is {MAX_KERNELS}"
-        )
-    for kernel in distinct:
+    for kernel in kernels:
         kernel.load()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from llvmlite import ir
 from numba.core import types
 
 from manylane.backends.cpu.vectors.primitive import (
@@ -111,12 +110,6 @@ def splat(code: Any, scalar: Typed) -> Typed:
 
 
 @primitive
-def lane_numbers(code: Any) -> Typed:
-    """0, 1, 2... as int32."""
-    return Typed(VectorType(types.int32), ir.VectorType(I32, LANES)(list(range(LANES))))
-
-
-@primitive
 def convert(code: Any, x: Typed, dtype: Typed) -> Typed:
     """Each lane as a `dtype`, by C's rules: floats truncate and integers wrap."""
     kind = VectorType(dtype.type.instance_type, x.type.lanes)
@@ -177,18 +170,6 @@ reduce_sum = _reduction(_add)
 reduce_max = _reduction(maximum)
 reduce_min = _reduction(minimum)
 reduce_any = _reduction(lambda code, a, b: Typed(a.type, code.or_(a.ir, b.ir)))
-
-
-@primitive
-def interleave(code: Any, a: Typed, b: Typed) -> Typed:
-    """The pair (a0 b0 a1 b1..., the same for the upper halves): the step of every transpose."""
-    lanes = a.type.lanes
-    order = [lane + offset for lane in range(lanes) for offset in (0, lanes)]
-    kind = types.UniTuple(a.type, 2)
-    pair = ir.Constant(llvm_type(kind), ir.Undefined)
-    for index, part in enumerate((order[:lanes], order[lanes:])):
-        pair = code.insert_value(pair, shuffle(code, a.ir, b.ir, part), index)
-    return Typed(kind, pair)
 
 
 @primitive

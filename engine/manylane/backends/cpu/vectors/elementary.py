@@ -24,6 +24,7 @@ from manylane.backends.cpu.vectors import (
 )
 
 LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer and leaves a biased exponent
 
 # 2**x on [-1/2, 1/2]
@@ -120,8 +121,7 @@ def gelu(x: Vector) -> Vector:
 
 @inline
 def gelu_tanh(x: Vector) -> Vector:
-    scale = 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(x * fma(x * x, 0.044715 * scale, scale))
+    return x * sigmoid(x * fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE))
 
 
 @inline

@@ -19,13 +19,15 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, get_args
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from manylane.backends.cpu.vectors.primitive import (
     WORD,
     PointerType,
     Typed,
+    coerce,
     inline,
+    is_float,
     llvm_type,
     primitive,
 )
@@ -40,39 +42,56 @@ Ints: TypeAlias = Annotated[Any, "int64"]
 
 @dataclass(frozen=True)
 class Entry:
-    """A function of four words, and the name and kind of each parameter that it reads."""
+    """A function of so many `words`, and the kind of each parameter that it reads from the tape."""
 
     function: Any
-    parameters: list[tuple[str, str]]
+    words: int
+    parameters: dict[str, str]
 
 
 def kernel(function: Callable[..., int | None]) -> Entry:
-    hints = inspect.get_annotations(function, eval_str=True)
-    del hints["return"]
+    hints = _hints(function)
     named = [name for name in hints if name not in ("item", "lap", "scratch", "bases")]
-    body = inline(function)
 
     @primitive
-    def arguments(code: Any, table: Typed, bases: Typed, scratch: Typed, item: Typed) -> Typed:
-        words = {"scratch": scratch.ir, "bases": bases.ir}
-        words["lap"] = code.lshr(item.ir, WORD(ITEM_BITS))
-        words["item"] = code.and_(item.ir, WORD(MAX_ITEMS))
+    def arguments(code: Any, given: Typed) -> Typed:
+        table, bases, scratch, item = cgutils.unpack_tuple(code, given.ir)
+        words = {"scratch": scratch, "bases": bases}
+        words["lap"] = code.lshr(item, WORD(ITEM_BITS))
+        words["item"] = code.and_(item, WORD(MAX_ITEMS))
         for index, name in enumerate(named):
-            word = _word_at(code, table.ir, WORD(index))
-            words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases.ir)
-        values = [_decode(code, words[name], hint) for name, hint in hints.items()]
-        return _aggregate(code, types.Tuple([value.type for value in values]), values)
-
-    def entry(table: int, bases: int, scratch: int, item: int) -> int:
-        return _status(body(*arguments(table, bases, scratch, item)))
+            word = _word_at(code, table, WORD(index))
+            words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases)
+        return _decode_all(code, [words[name] for name in hints], hints)
 
     kinds = {int: "int", float: "float"}
-    return Entry(inline(entry), [(name, kinds.get(hints[name], "pointer")) for name in named])
+    return Entry(
+        _entry(function, arguments), 4, {name: kinds.get(hints[name], "pointer") for name in named}
+    )
 
 
-def routine(function: Callable[[int, int, int, int], int]) -> Entry:
-    """A function of four words that Python calls directly."""
-    return Entry(inline(function), [])
+def routine(function: Callable[..., int | None]) -> Entry:
+    """A function for Python or for `call_routine` to call, with a word for each argument."""
+    hints = _hints(function)
+
+    @primitive
+    def arguments(code: Any, words: Typed) -> Typed:
+        return _decode_all(code, cgutils.unpack_tuple(code, words.ir), hints)
+
+    return Entry(_entry(function, arguments), len(hints), {})
+
+
+def _entry(function: Callable[..., int | None], arguments: Any) -> Any:
+    body = inline(function)
+    return lambda words: _status(body(*arguments(words)))
+
+
+@primitive
+def call_routine(code: Any, routine: Typed, *arguments: Typed) -> Typed:
+    """Calls an address. The arguments must be what the routine's annotations say."""
+    words = [_encode(code, each) for each in arguments]
+    function = code.inttoptr(routine.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
+    return Typed(types.int64, code.call(function, words))
 
 
 @inline
@@ -101,6 +120,26 @@ def _word_at(code: Any, start: Any, index: Any) -> Any:
 def _resolve(code: Any, reference: Any, bases: Any) -> Any:
     base = _word_at(code, bases, code.lshr(reference, WORD(OFFSET_BITS)))
     return code.add(base, code.and_(reference, WORD((1 << OFFSET_BITS) - 1)))
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    hints = inspect.get_annotations(function, eval_str=True)
+    del hints["return"]
+    return hints
+
+
+def _encode(code: Any, value: Typed) -> Any:
+    if isinstance(value.type, types.BaseTuple):
+        return code.ptrtoint(cgutils.alloca_once_value(code, value.ir), WORD)
+    if isinstance(value.type, PointerType):
+        return code.ptrtoint(value.ir, WORD)
+    wide = types.float64 if is_float(value.type) else types.int64
+    return code.bitcast(coerce(code, value, wide), WORD)
+
+
+def _decode_all(code: Any, words: list[Any], hints: dict[str, Any]) -> Typed:
+    values = [_decode(code, *pair) for pair in zip(words, hints.values(), strict=True)]
+    return _aggregate(code, types.Tuple([value.type for value in values]), values)
 
 
 def _decode(code: Any, word: Any, hint: Any) -> Typed:

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import default_manager
@@ -16,9 +15,10 @@ from numba.core.typing import signature, templates
 from numba.extending import lower_builtin, models, register_model
 
 from manylane.backends.cpu.isa import Target, current_target
+from manylane.backends.cpu.vectors.translation import translate
 
 _DESCRIPTION = os.environ.get("MANYLANE_TARGET")
-TARGET = Target(**json.loads(_DESCRIPTION)) if _DESCRIPTION else current_target()
+TARGET = Target(*json.loads(_DESCRIPTION)) if _DESCRIPTION else current_target()
 LANES = TARGET.lanes
 WORD, I32, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
@@ -35,6 +35,7 @@ class PointerType(types.Type):  # type: ignore[misc]
         super().__init__(f"Pointer({element})")
 
 
+@functools.cache
 def llvm_type(kind: Any) -> Any:
     return default_manager[kind].get_value_type()
 
@@ -92,9 +93,7 @@ def primitive(emit: Callable[..., Typed | None], *operators: Any) -> Any:
         return context.get_dummy_value() if result is None else result.ir
 
     for key in operators or [emit]:
-        members = {"key": staticmethod(key), "generic": generic, "prefer_literal": not operators}
-        template = type(emit.__name__, (templates.AbstractTemplate,), members)
-        templates.infer_global(key, types.Function(template))
+        _declare(key, generic, prefer_literal=not operators)
     if not operators:
         lower_builtin(emit, types.VarArg(types.Any))(lower)
     return lower if operators else emit
@@ -122,11 +121,28 @@ def _is_a(kind: Any, expected: Any) -> bool:
     return expected is types.Any or isinstance(kind, expected)
 
 
+@functools.cache
 def inline(function: Callable[..., Any]) -> Any:
     """A helper for kernels. It is inlined, so loops over its constant arguments are unrolled."""
-    return numba.njit(
-        function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-    )
+
+    def generic(_: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
+        arguments = tuple(map(types.unliteral, arguments))
+        return signature(translate(function, arguments).description.restype, *arguments)
+
+    def lower(context: Any, builder: Any, call: Any, values: Sequence[Any]) -> Any:
+        callee = translate(function, call.args)
+        context.add_linking_libs([callee])
+        return context.call_internal(builder, callee.description, call, values)
+
+    _declare(function, generic, prefer_literal=False)
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+    return function
+
+
+def _declare(key: Any, generic: Callable[..., Any], prefer_literal: bool) -> None:
+    members = {"key": staticmethod(key), "generic": generic, "prefer_literal": prefer_literal}
+    template = type(key.__name__, (templates.AbstractTemplate,), members)
+    templates.infer_global(key, types.Function(template))
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -58,12 +58,6 @@ def yield_core(code: Any) -> None:
     call(code, "sched_yield", I32)
 
 
-@primitive
-def call_kernel(code: Any, kernel: Typed, *words: Typed) -> Typed:
-    function = code.inttoptr(kernel.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
-    return Typed(types.int64, code.call(function, [word.ir for word in words]))
-
-
 def _checked(method: str) -> Any:
     def emit(code: Any, a: Typed, b: Typed) -> Typed:
         """The result, wrapped around, and whether it overflowed."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from manylane.backends.cpu.isa import Target
-from manylane.backends.cpu.ops.products.records import ARITHMETIC, Sweep
+from manylane.backends.cpu.ops.products.records import Routine, Sweep
+from manylane.backends.cpu.weights.formats import OFFSET, Format
 from manylane.graph import Array
 from manylane.tracing import (
     ceil_div,
@@ -26,10 +27,10 @@ _TILES = {
 }
 # With 16 registers, integer products without VNNI need some of them for what lies between.
 _CROWDED_TILES = {
-    "words": [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)],
-    "widened": [(6, 2, 1.0), (8, 1, 0.75)],
-    "offset": [(6, 2, 1.0), (8, 1, 0.75)],
-    "small_bytes": [(5, 2, 1.0), (8, 1, 0.9)],
+    Format.WORDS: [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)],
+    Format.WIDENED: [(6, 2, 1.0), (8, 1, 0.75)],
+    Format.OFFSET: [(6, 2, 1.0), (8, 1, 0.75)],
+    Format.SMALL_BYTES: [(5, 2, 1.0), (8, 1, 0.9)],
 }
 
 _CYCLES_PER_ITEM = 250_000
@@ -46,20 +47,25 @@ class Tile(NamedTuple):
     columns: int
 
 
-def choose_tile(target: Target, columns: int, arithmetic: str = "float32") -> Tile:
+def tiles_of(target: Target, kind: Format) -> dict[Tile, float]:
+    """With the share of the peak rate that each gets."""
+    crowded = _CROWDED_TILES.get(kind) if target.registers == 16 else None
+    listed = crowded or _TILES[target.registers]
+    return {Tile(rows, vectors, vectors * target.lanes): share for rows, vectors, share in listed}
+
+
+def choose_tile(target: Target, kind: Format, columns: int) -> Tile:
     """The tile that wastes least on a matrix of so many columns."""
-    crowded = target.registers == 16 and arithmetic in _CROWDED_TILES
-    rows, vectors, _ = min(
-        _CROWDED_TILES[arithmetic] if crowded else _TILES[target.registers],
-        key=lambda tile: ceil_div(columns, tile[1] * target.lanes) * tile[1] / tile[2],
-    )
-    return Tile(rows, vectors, vectors * target.lanes)
+    shares = tiles_of(target, kind)
+    return min(shares, key=lambda t: ceil_div(columns, t.columns) * t.vectors / shares[t])
 
 
 class Panels(NamedTuple):
-    """The layout of one packed matrix."""
+    """The layout of one packed matrix, and the routine that multiplies by it."""
 
+    kind: Format
     tile: Tile
+    routine: Routine
     columns: int
     segments: int
     steps: int
@@ -75,35 +81,37 @@ class Panels(NamedTuple):
 
     def sweep(self, y_stride: int, block_panels: int, *, rows_outer: bool) -> Sweep:
         blocks = ceil_div(self.count, block_panels)
-        return Sweep(*self[1:], y_stride, block_panels, blocks, rows_outer)
+        return Sweep(*self[2:], y_stride, block_panels, blocks, rows_outer)
 
 
-def lay_out(tile: Tile, arithmetic: str, segments: int, run: int, columns: int) -> Panels:
-    kind = ARITHMETIC[arithmetic]
+def lay_out(kind: Format, tile: Tile, routine: Routine, shape: Sequence[int]) -> Panels:
+    """For [segments, run, columns]."""
+    segments, run, columns = shape
     steps = ceil_div(run, kind.step)
     per_column = 4 * kind.header_rows + segments * steps * kind.step_bytes
-    return Panels(tile, columns, segments, steps, tile.columns * per_column)
+    return Panels(kind, tile, routine, columns, segments, steps, tile.columns * per_column)
 
 
-def pack(
-    weights: Array, tile: Tile, arithmetic: str, header: Mapping[int, Array]
-) -> tuple[Panels, Array]:
+def pack(weights: Array, panels: Panels, header: Mapping[int, Array]) -> Array:
     """Packs [groups, segments, run, columns], with header rows of [groups, columns] or less."""
-    groups, segments, run, columns = weights.shape
-    kind, panels = ARITHMETIC[arithmetic], lay_out(tile, arithmetic, segments, run, columns)
+    (groups, segments, _, columns), kind, tile = weights.shape, panels.kind, panels.tile
+    if kind is Format.OFFSET:
+        offsets = weights.min((1, 2)) + 128
+        weights = weights - offsets[:, None, None]
+        header = {**header, OFFSET: np.repeat(offsets, 2, axis=-1).view(np.int32)}
     packed = np.zeros((groups, panels.count, panels.panel_bytes), np.uint8)
     header_bytes = 4 * kind.header_rows * tile.columns
     rows = packed[..., :header_bytes].reshape(groups, panels.count, kind.header_rows, -1)
     for row, values in header.items():
         _spread(np.broadcast_to(values, (groups, columns)), rows[:, :, row].view(values.dtype))
     body = packed[..., header_bytes:].view(
-        ml_dtypes.bfloat16 if arithmetic == "bfloat16" else kind.weights
+        ml_dtypes.bfloat16 if kind is Format.BFLOAT16 else kind.weights
     )
     body = body.reshape(groups, panels.count, segments, panels.steps, tile.columns, kind.step)
     for within in range(kind.step):
         values = weights[:, :, within :: kind.step]
         _spread(values, body[:, :, :, : values.shape[2], :, within])
-    return panels, packed
+    return packed
 
 
 def _spread(values: Array, target: Array) -> None:

@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.dense import PackedMatrix, keep_panels
 from manylane.backends.cpu.ops.products.linear import Linear
-from manylane.backends.cpu.ops.products.matrices import PackedMatrix
-from manylane.backends.cpu.ops.products.records import OFFSET, SUMS, Axis
+from manylane.backends.cpu.ops.products.records import (
+    ANY_WINDOW,
+    NARROW_WINDOWS,
+    SHARED_WINDOWS,
+    Axis,
+)
 from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header, rescaling
-from manylane.backends.cpu.weights.panels import Tile, choose_tile, divide, pack
+from manylane.backends.cpu.weights.choice import choose_format
+from manylane.backends.cpu.weights.formats import SLOPE, SUMS, Format
+from manylane.backends.cpu.weights.panels import Tile, divide, lay_out, pack
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.executable.layout import SCRATCH_BYTES
-from manylane.graph import Array, Layer
+from manylane.graph import Layer
 from manylane.operators.spatial.windows import Window, transposed_window
 from manylane.tracing import (
     branching,
@@ -29,8 +36,6 @@ from manylane.tracing import (
 )
 
 _POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
-WIDENED_FROM_BYTES = 16 << 10
-"""Integer weights of this size stay in bytes, and are widened as they are read."""
 
 
 class Windowed(Weighted):
@@ -42,28 +47,12 @@ class Windowed(Weighted):
             run = linear.weights.shape[1] * linear.weights.shape[-1]
             weights = np.moveaxis(linear.weights, 1, -1).reshape(groups, -1, self.depth // run, run)
             weights = np.moveaxis(weights, 1, -1)
-        arithmetic, rows = _arithmetic(linear, settings, weights), header(linear, groups)
-        if linear.scale is not None:
-            shift = 128 if arithmetic.endswith("bytes") and linear.x.dtype == np.int8 else 0
-            zero = 1 if linear.input_scale else linear.zero + shift
+        kind, rows = choose_format(weights, self.target, settings.bfloat16), header(linear, groups)
+        if kind.is_integer:
+            zero = 1 if linear.input_scale else self.levels.zero
             rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
-        if arithmetic == "offset":
-            offsets = weights.min((1, 2)) + 128
-            weights = weights - offsets[:, None, None]
-            rows[OFFSET] = np.repeat(offsets, 2, axis=-1).view(np.int32)
-        tile = choose_tile(self.target, weights.shape[-1], arithmetic)
-        self.panels, packed = pack(weights, tile, arithmetic, rows)
-        self.packed = self.keep(packed)
-        self.kernel = self.use(
-            "product.windows",
-            arithmetic=arithmetic,
-            rows=tile.rows,
-            vectors=tile.vectors,
-            activation=linear.activation,
-            source=linear.x.dtype.name,
-            output=linear.y.dtype.name,
-            dynamic=linear.input_scale is not None,
-        )
+        self.kernel = self.use("matrices.windows", staged=kind.inputs.name)
+        self.panels, self.packed = keep_panels(self, kind, weights, rows)
 
     def emit(
         self,
@@ -106,9 +95,10 @@ class Windowed(Weighted):
             channels=channels,
             weights_group=self.panels.nbytes,
             shape=shape,
+            ending=self.ending,
             low=self.bounds[0],
             high=self.bounds[1],
-            zero=self.zero,
+            levels=self.levels,
             scales=scales,
             zeros=zeros,
             rescaling=rescaling(x, scales, zeros, per_row=is_matrix),
@@ -125,20 +115,23 @@ class Depthwise(Weighted):
             order = np.concatenate([order[: self.channels // lanes * lanes], order[-lanes:]])
         weights = linear.weights.reshape(self.channels, -1)[order].T
         rows = {row: values[:, order] for row, values in header(linear).items()}
-        self.packed = self.keep(pack(weights[None, None], Tile(1, 1, lanes), "lanewise", rows)[1])
+        panels = lay_out(Format.LANEWISE, Tile(1, 1, lanes), None, weights[None].shape)
+        self.packed = self.keep(pack(weights[None, None], panels, rows))
+        self.slopes = self.keep(header(linear)[SLOPE].copy()) if self.ending.activation else None
         taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)
         stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
         padding = max(pads[len(pads) // 2 - 1], pads[-1])
-        shares = 0 < stride <= 2 and 0 < dilation <= 2 and padding <= (taps - 1) * dilation
+        narrow = self.channels < lanes
+        is_listed = (taps, stride, dilation) in (NARROW_WINDOWS if narrow else SHARED_WINDOWS)
+        if not is_listed or padding > (taps - 1) * dilation:
+            taps, stride, dilation = ANY_WINDOW
         self.kernel = self.use(
             "depthwise.depthwise",
             taps=taps,
-            stride=stride if shares else 0,
-            dilation=dilation if shares else 0,
-            narrow=self.channels < lanes,
-            activation=linear.activation,
-            source=linear.x.dtype.name,
-            output=linear.y.dtype.name,
+            stride=stride,
+            dilation=dilation,
+            narrow=narrow,
+            integers=linear.scale is not None,
         )
 
     def emit(
@@ -163,9 +156,11 @@ class Depthwise(Weighted):
             height=height,
             width=width,
             channels=self.channels,
+            slopes=self.slopes,
+            ending=self.ending,
             low=self.bounds[0],
             high=self.bounds[1],
-            zero=self.zero,
+            levels=self.levels,
             scales=scales,
             zeros=zeros,
             per_image=rescaling(x, scales, zeros, per_row=False).per_image,
@@ -181,7 +176,7 @@ class Transposed(Weighted):
         weights = np.moveaxis(linear.weights, 1, -1)
         self.matrix = PackedMatrix(self, weights.reshape(groups, len(weights) // groups, -1), {})
         self.header = self.keep(flat_header(linear))
-        self.kernel = self.use("overlap.overlap", activation=linear.activation)
+        self.kernel = self.use("overlap.overlap")
         self.sliding |= {key: self.attributes[key] for key in ("output_padding", "output_shape")}
 
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:
@@ -210,29 +205,10 @@ class Transposed(Weighted):
             filters=self.channels // matrix.groups,
             pixels=pixels,
             chunk=chunk,
+            ending=self.ending,
             low=self.bounds[0],
             high=self.bounds[1],
         )
-
-
-def _arithmetic(linear: Linear, settings: Settings, weights: Array) -> str:
-    # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
-    is_even, is_large = weights.shape[2] % 2 == 0, weights.size >= WIDENED_FROM_BYTES
-    if linear.scale is None:
-        return "bfloat16" if settings.bfloat16 and is_even else "float32"
-    if linear.weights.dtype != np.int8:
-        return "offset" if is_large and is_even else "words"
-    if settings.target.byte_dot:
-        return "bytes"
-    if settings.target.is_x86 and _pairs_are_small(weights):
-        return "small_bytes"
-    return "widened" if is_large else "words"
-
-
-def _pairs_are_small(weights: Array) -> bool:
-    """Whether 255 times each two neighbours in a run fits 16 bits, as with seven-bit weights."""
-    first, second = weights[:, :, 0:-1:2], weights[:, :, 1::2]
-    return bool(np.abs(np.add(first, second, dtype=np.int16)).max(initial=0) <= 128)
 
 
 def _matrix_axes(rows: int) -> Sequence[Axis]:

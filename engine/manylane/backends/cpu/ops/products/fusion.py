@@ -9,7 +9,6 @@ import numpy as np
 
 from manylane.backends.cpu.ops.products import winograd
 from manylane.backends.cpu.ops.products.convolution import (
-    WIDENED_FROM_BYTES,
     Depthwise,
     Transposed,
     Windowed,
@@ -17,19 +16,22 @@ from manylane.backends.cpu.ops.products.convolution import (
 from manylane.backends.cpu.ops.products.linear import Linear, find_linear
 from manylane.backends.cpu.ops.products.matmul import Dense
 from manylane.backends.cpu.ops.products.weighted import Weighted
+from manylane.backends.cpu.weights.choice import WIDENED_FROM_BYTES, fits_half
+from manylane.backends.cpu.weights.winograd import WinogradFormat
 from manylane.backends.cpu.workload import Settings
 from manylane.backends.native.workload import Fusion
 from manylane.graph import Layer, Links
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Builder:
     linear: Linear
+    squares: WinogradFormat | None = None
 
     def __call__(self, layer: Layer, settings: Settings) -> Weighted:
         linear = self.linear
-        if "winograd" in layer.attributes:
-            return winograd.Winograd(layer, settings, linear)
+        if self.squares:
+            return winograd.Winograd(layer, settings, linear, self.squares)
         if linear.anchor.op == "ConvTranspose":
             return Transposed(layer, settings, linear)
         if linear.is_depthwise:
@@ -54,16 +56,18 @@ def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
 def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
     """Winograd's weights are up to four times the size, and all must stay within twice the file's.
 
-    Layers are served in running order, since early ones have the most pixels to a weight.
+    Layers are served in running order, since early ones have the most pixels to a weight. Weights
+    that float16 holds exactly may grow to three times their size in that type.
     """
-    found = [(each, each.build.linear) for each in fusions if isinstance(each.build, _Builder)]
+    found = [(each, each.build) for each in fusions if isinstance(each.build, _Builder)]
     if settings.bfloat16 or not found:
         return
-    budget = sum(_spare_bytes(linear) for _, linear in found)
-    for fusion, linear in found:
-        for size in winograd.tile_sizes(linear, settings.target):
-            if (extra := winograd.packed_bytes(linear, size) - _plain_bytes(linear)) <= budget:
-                fusion.attributes["winograd"] = size
+    budget = sum(_spare_bytes(builder.linear) for _, builder in found)
+    for fusion, builder in found:
+        linear = builder.linear
+        for each in winograd.formats_for(linear, settings.target):
+            if (extra := each.nbytes(linear.weights) - _plain_bytes(linear)) <= budget:
+                builder.squares, fusion.attributes["winograd"] = each, each.size
                 budget -= extra
                 break
 
@@ -74,11 +78,8 @@ def _plain_bytes(linear: Linear) -> int:
 
 
 def _spare_bytes(linear: Linear) -> float:
-    """Weights that were widened from float16 may grow to three times their size in the file."""
-    sample = linear.stored.array.flat[:16]
-    with np.errstate(over="ignore"):
-        was_half = linear.scale is None and np.array_equal(sample, sample.astype(np.float16))
-    return linear.stored.array.nbytes * (1.4 if was_half else 1.9) - _plain_bytes(linear)
+    stored = linear.stored.array
+    return stored.nbytes * (1.4 if fits_half(stored) else 1.9) - _plain_bytes(linear)
 
 
 def _is_matrix(linear: Linear) -> bool:

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes
+from manylane.backends.cpu.ops.products.dense import PackedMatrix, emit_products, sweep_for
 from manylane.backends.cpu.ops.products.linear import Linear
-from manylane.backends.cpu.ops.products.matrices import PackedMatrix, emit_products
 from manylane.backends.cpu.ops.products.weighted import Weighted, header
-from manylane.backends.cpu.weights.panels import choose_tile, lay_out
+from manylane.backends.cpu.weights.formats import Format
+from manylane.backends.cpu.weights.panels import lay_out
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
@@ -29,7 +30,7 @@ class Dense(Weighted):
         if linear.is_convolution:
             weights = weights.reshape(groups, -1, self.depth).swapaxes(1, 2)
         self.matrix = PackedMatrix(
-            self, weights, header(linear, groups), linear.activation, linear.bounds
+            self, weights, header(linear, groups), self.ending, linear.bounds
         )
 
     def emit(self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, *_: Any) -> None:
@@ -43,11 +44,9 @@ class MatMul(CpuWorkload):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.tile = tile = choose_tile(self.target, 2 * self.target.lanes)
-        self.pack = self.use("product.pack", vectors=tile.vectors)
-        self.kernel = self.use(
-            "product.matrices", rows=tile.rows, vectors=tile.vectors, activation="none"
-        )
+        self.tile, self.sweep = sweep_for(self, Format.FLOAT32, 2 * self.target.lanes)
+        self.pack = self.use("matrices.pack", vectors=self.tile.vectors)
+        self.kernel = self.use("matrices.multiply")
 
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:
         (a, b), y = inputs, self.output(tape, *inputs)
@@ -62,7 +61,7 @@ class MatMul(CpuWorkload):
         # With one matrix on the right, all those on the left are the rows of one product.
         is_shared = math.prod(b.shape[:-2]) == 1
         groups, rows = where(is_shared, (1, math.prod(batch) * rows), (math.prod(batch), rows))
-        panels = lay_out(self.tile, "float32", 1, depth, columns)
+        panels = lay_out(Format.FLOAT32, self.tile, self.sweep, (1, depth, columns))
         packed = tape.allocate((groups * panels.nbytes // 4,), FLOAT)
         items, chunk = split(groups * panels.count, 10 + 2 * depth)
         tape.emit(

@@ -1,44 +1,32 @@
-"""What the matrix-product kernels and their lowering agree on.
-
-Weights are packed in *panels*: a few header rows, then the weights of one tile's columns, step by
-step along the depth. A *step* is 32 bits of an input row: one float32, two 16-bit values or four
-bytes, by the arithmetic.
-"""
+"""What the matrix-product kernels and their lowering agree on."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
+Routine: TypeAlias = Any
+"""A kernel in the lowering, or None. Machine code sees its address, or zero."""
 
-# The header's rows, each with one 32-bit value per column. Each arithmetic has the first few.
-BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
-
-
-class Arithmetic(NamedTuple):
-    """The types that inputs are staged in and weights stored in, and the values in one step."""
-
-    inputs: str
-    weights: str
-    step: int
-    header_rows: int
-
-    @property
-    def step_bytes(self) -> int:
-        """The weights of one column for one step."""
-        return self.step * np.dtype(self.weights).itemsize
+ACTIVATIONS = ("gelu", "gelu_tanh", "hard_swish", "leaky", "sigmoid", "swish", "tanh")
+SHARED_WINDOWS = ((3, 1, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (5, 2, 1), (5, 1, 2), (7, 1, 1))
+"""The taps, stride and dilation of depthwise rows whose neighbouring windows share their loads."""
+NARROW_WINDOWS = SHARED_WINDOWS[:2]
+"""The same, for fewer channels than a vector has."""
+ANY_WINDOW = (0, 0, 0)
 
 
-ARITHMETIC = {
-    "float32": Arithmetic("float32", "float32", 1, 2),
-    "bfloat16": Arithmetic("uint16", "uint16", 2, 2),
-    "bytes": Arithmetic("uint8", "int8", 4, 4),
-    "small_bytes": Arithmetic("uint8", "int8", 4, 4),  # without VNNI, if no pair can saturate
-    "words": Arithmetic("int16", "int16", 2, 4),
-    "widened": Arithmetic("int16", "int8", 2, 4),  # words, from weights of half the size
-    "offset": Arithmetic("int16", "int8", 2, 5),  # the same, plus an offset for each column
-    "lanewise": Arithmetic("float32", "float32", 1, 3),  # depthwise, of floats or of bytes
-}
+class Ending(NamedTuple):
+    """What becomes of sums: float32, perhaps through an activation, or bytes of either sign."""
+
+    activation: Routine = None
+    itemsize: int = 4
+
+
+class Levels(NamedTuple):
+    """Bytes are read as unsigned, once the bits of `flip` are flipped. Then `zero` stands for 0."""
+
+    zero: int
+    flip: int
 
 
 class Sweep(NamedTuple):
@@ -48,6 +36,7 @@ class Sweep(NamedTuple):
     at a time, which suits weights that stay in cache; otherwise it finishes a panel at a time.
     """
 
+    routine: Routine
     columns: int
     segments: int
     steps: int
@@ -116,4 +105,11 @@ class Tiling(NamedTuple):
     tiles: int
     x_pitch: int
     y_pitch: int
-    zero: int
+
+
+class Stages(NamedTuple):
+    """The routines before and after Winograd's products, and the positions of a tile."""
+
+    spread: Routine
+    gather: Routine
+    positions: int

@@ -11,7 +11,8 @@ import numpy as np
 from manylane.backends.cpu.ops.movement.lowering import Expand
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides
 from manylane.backends.cpu.ops.products.linear import Linear
-from manylane.backends.cpu.ops.products.records import BIAS, SCALE, SLOPE, Rescaling
+from manylane.backends.cpu.ops.products.records import Ending, Levels, Rescaling
+from manylane.backends.cpu.weights.formats import BIAS, SCALE, SLOPE
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -35,7 +36,12 @@ class Weighted(CpuWorkload):
     def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
         super().__init__(layer, settings)
         self.op, self.attributes = linear.anchor.op, linear.anchor.attributes
-        self.bounds, self.zero, self.channels = linear.bounds, linear.zero, linear.channels
+        self.bounds, self.channels = linear.bounds, linear.channels
+        flip, activation = 128 * (linear.x.dtype == np.int8), None
+        if linear.activation != "none":
+            activation = self.use("activations.activate", function=linear.activation)
+        self.levels = Levels(linear.zero + flip, flip)
+        self.ending = Ending(activation, linear.y.dtype.itemsize)
         self.depth = linear.weights.size // linear.channels
         self.kernel_shape = linear.weights.shape[2:]
         self.sliding = {key: self.attributes[key] for key in _SLIDING if key in self.attributes}

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.matrices import PackedMatrix
-from manylane.backends.cpu.ops.products.records import BIAS
+from manylane.backends.cpu.ops.products.dense import PackedMatrix
 from manylane.backends.cpu.ops.recurrent.records import (
     GATES,
     MOVES_PER_STEP,
@@ -16,6 +15,7 @@ from manylane.backends.cpu.ops.recurrent.records import (
     Sequences,
     rows_at_once,
 )
+from manylane.backends.cpu.weights.formats import BIAS
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.attention.records import Strides
-from manylane.backends.cpu.ops.products.kernels.tile import accumulator, by_count, even_parts
+from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
 from manylane.backends.cpu.vectors import (
     LANES,
     TARGET,
@@ -27,10 +27,11 @@ from manylane.backends.cpu.vectors import (
     where,
 )
 from manylane.backends.cpu.vectors.elementary import LOG2_E, exp2_negative
+from manylane.backends.cpu.weights.formats import Format
 
 ROWS, VECTORS = 6 if TARGET.registers == 16 else 8, 2
 QUERIES, SIZE = VECTORS * LANES, ROWS * VECTORS
-_accumulate = accumulator("float32", VECTORS)
+_accumulate = accumulator(Format.FLOAT32, VECTORS)
 
 
 @kernel

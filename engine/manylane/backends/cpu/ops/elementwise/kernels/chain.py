@@ -22,8 +22,7 @@ from manylane.backends.cpu.ops.movement.kernels.rows import (
 )
 from manylane.backends.cpu.ops.movement.records import Tiles
 from manylane.backends.cpu.vectors import Ints, Pointer, address, copy_bytes, inline, kernel, typed
-from manylane.backends.cpu.vectors.entry import resolve
-from manylane.backends.cpu.vectors.system import call_kernel
+from manylane.backends.cpu.vectors.entry import call_routine, resolve
 
 
 @inline
@@ -88,7 +87,7 @@ def chain(
         instruction = program
         for _ in range(counts.instructions):
             words = address(instruction), address(registers), max(count, STEP), count
-            call_kernel(instruction[KERNEL], *words)
+            call_routine(instruction[KERNEL], *words)
             instruction += instruction[LENGTH]
         if count < STEP:
             y = resolve(operands[output], bases) + offsets[output]

@@ -192,7 +192,4 @@ def formula(name: str, source: str, target: str) -> Any:
         function = quantizer(target)
     else:
         function = by_type.get(name) or _FORMULAS[name]
-    is_plain = getattr(function, "__module__", None) == __name__ and not hasattr(
-        function, "py_func"
-    )
-    return inline(function) if is_plain else function
+    return inline(function) if function.__module__ == __name__ else function

@@ -51,7 +51,7 @@ def walk(
                     cells[cell] = _combine(aggregate, cells[cell], weights[entry])
     if end == trees:
         for cell in range(start * targets, stop * targets):
-            y[cell] = 0.0 if aggregate != SUM and np.isnan(cells[cell]) else cells[cell]
+            y[cell] = 0.0 if aggregate != SUM and cells[cell] != cells[cell] else cells[cell]
 
 
 @inline
@@ -75,7 +75,7 @@ def _child(branches: Pointer, index: int, row: Floats) -> int:
     bounds = typed(branches, np.float64) + 4 * index
     fields = typed(bounds + 2, np.int32)  # the feature, the flag for NaN, and the two children
     value = np.float64(row[fields[0]])
-    passes = ((bounds[0] <= value) & (value <= bounds[1])) | (np.isnan(value) & fields[1])
+    passes = ((bounds[0] <= value) & (value <= bounds[1])) | ((value != value) & fields[1])
     return fields[2 + passes]
 
 
@@ -84,4 +84,4 @@ def _combine(aggregate: int, total: float, weight: float) -> float:
     if aggregate == SUM:
         return total + weight
     better = weight < total if aggregate == MIN else weight > total
-    return weight if better or np.isnan(total) else total
+    return weight if better or total != total else total

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manylane.backends.cpu.ops.images.kernels.images import Tile, find_tile, room_from
+from manylane.backends.cpu.ops.images.kernels.regions import Tile, find_tile, room_from
 from manylane.backends.cpu.ops.images.records import Codes, Slide, Tiles
 from manylane.backends.cpu.vectors import (
     LANES,

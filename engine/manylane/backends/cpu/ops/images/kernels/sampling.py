@@ -66,7 +66,7 @@ def _source(transformation: int, t: Any, index: float) -> float:
 
 @inline
 def _weight(sampler: Sampler, t: Any, index: int, source: float) -> float:
-    distance, a = abs(index - source) * t[r.SQUEEZE], t[r.CURVE]
+    distance, a = max(index - source, source - index) * t[r.SQUEEZE], t[r.CURVE]
     if sampler.excludes_outside and not 0 <= index < t[r.SIZE]:
         return 0.0
     if sampler.mode == r.LINEAR:

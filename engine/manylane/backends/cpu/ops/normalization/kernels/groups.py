@@ -2,11 +2,21 @@
 
 import numpy as np
 
-from manylane.backends.cpu.ops.images.kernels.images import find_tile, room_from
+from manylane.backends.cpu.ops.images.kernels.regions import find_tile, room_from
 from manylane.backends.cpu.ops.images.records import Tiles
 from manylane.backends.cpu.ops.normalization.kernels.lines import LAYER, Line, summarize
 from manylane.backends.cpu.ops.normalization.records import Groups
-from manylane.backends.cpu.vectors import LANES, Floats, fma, kernel, load, splat, sqrt, store
+from manylane.backends.cpu.vectors import (
+    LANES,
+    Floats,
+    fma,
+    kernel,
+    load,
+    reduce_max,
+    splat,
+    sqrt,
+    store,
+)
 from manylane.backends.cpu.vectors.elementary import exp, log
 
 
@@ -46,14 +56,13 @@ def merge(
             count = min(groups.piece, groups.pixels - piece * groups.piece)
             for at in range(2 * piece * padded + first, 2 * piece * padded + first + groups.size):
                 total += (means[at] - origin) * count
-                squares += (means[at] - origin) ** 2 * count + means[at + padded]
+                squares += (means[at] - origin) * (means[at] - origin) * count + means[at + padded]
         shift = total / (groups.pixels * groups.size)
         variance = squares / (groups.pixels * groups.size) - shift * shift
+        deviation = reduce_max(sqrt(splat(variance + epsilon)))
         for channel in range(first, first + groups.size):
             factors[2 * image * padded + channel] = origin + shift
-            factors[(2 * image + 1) * padded + channel] = scale[channel] / np.sqrt(
-                variance + epsilon
-            )
+            factors[(2 * image + 1) * padded + channel] = scale[channel] / deviation
 
 
 @kernel

@@ -8,10 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.kernels.finishing import ACTIVATIONS, copy_few, writer
-from manylane.backends.cpu.ops.products.kernels.staging import block_of
-from manylane.backends.cpu.ops.products.kernels.tile import by_count, even_parts
-from manylane.backends.cpu.ops.products.records import ARITHMETIC, BIAS, SCALE, SLOPE, Axis
+from manylane.backends.cpu.ops.products.kernels.finishing import (
+    activate_pixels,
+    copy_few,
+    real_bytes,
+    write_bytes,
+    write_floats,
+)
+from manylane.backends.cpu.ops.products.kernels.registers import by_count, even_parts
+from manylane.backends.cpu.ops.products.kernels.staging import block_of, zero_point
+from manylane.backends.cpu.ops.products.records import Axis, Ending, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -28,24 +34,27 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.weights.formats import BIAS, SCALE, Format
 
 PIXELS = 8
-HEADER = ARITHMETIC["lanewise"].header_rows * LANES
+HEADER = Format.LANEWISE.header_rows * LANES
 
 
-def depthwise(
-    taps: int, stride: int, dilation: int, narrow: bool, activation: str, source: str, output: str
-) -> Entry:
+def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: bool) -> Entry:
     """Weights are panels of one vector of channels, of which the last ends at the last channel.
 
-    The first three options describe the width axis. With a `stride` of zero, windows share no
-    loads and the axis may be anything; otherwise its padding is less than a window. `narrow` is
-    for fewer channels than a vector has.
+    The first three options describe the width axis, whose padding is less than a window. If they
+    are zero, the axis may be anything. `narrow` is for fewer channels than a vector has.
     """
-    source_type, output_type = np.dtype(source).type, np.dtype(output).type
-    run_pixels = by_count(
-        _pixels(taps, stride, dilation, narrow, activation, source, output), PIXELS
-    )
+    source_type = np.uint8 if integers else np.float32
+
+    @inline
+    def read(place: Any, channels: int, levels: Levels) -> Vector:
+        value = load(place, channels) if narrow else load(place)
+        return real_bytes(value, levels) if integers else convert(value, np.float32)
+
+    add_row = _shared_row(read, taps, stride, dilation) if taps else _any_row(read)
+    run_pixels = by_count(_pixels(add_row, narrow, integers), PIXELS)
 
     @kernel
     def run(
@@ -56,9 +65,11 @@ def depthwise(
         height: Axis,
         width: Axis,
         channels: int,
+        ending: Ending,
+        slopes: Floats,
         low: float,
         high: float,
-        zero: int,
+        levels: Levels,
         scales: Floats,
         zeros: Pointer,
         per_image: int,
@@ -66,9 +77,9 @@ def depthwise(
         rest, strip = divmod(item, width.blocks)
         image, band = divmod(rest, height.blocks)
         ys, xs = block_of(height, band), block_of(width, strip)
-        centre = typed(zeros, source_type)[image * per_image] if address(zeros) else zero
+        levels = Levels(zero_point(levels, zeros, image * per_image), levels.flip)
         scale = scales[image * per_image] if address(scales) else np.float32(1)
-        factors = scale, np.float32(centre), low, high
+        factors = scale, levels, ending.itemsize, low, high
         parts, size, larger = even_parts(xs[1], PIXELS)
         line = width.size * channels
         for row in range(ys[0], ys[0] + ys[1]):
@@ -80,77 +91,94 @@ def depthwise(
                 end -= 1
             rows = first, end, height.taps, line * height.dilation
             start = typed(x, source_type) + (image * height.size + top) * line
-            target = (
-                typed(y, output_type) + (image * height.outputs + row) * width.outputs * channels
-            )
+            pixel_bytes = channels * ending.itemsize
+            target = y + (image * height.outputs + row) * width.outputs * pixel_bytes
             column = xs[0]
             for part in range(parts):
                 count, left = size + (part < larger), column * width.stride - width.before
-                places = start + left * channels, target + column * channels
+                places = start + left * channels, target + column * pixel_bytes
                 run_pixels(count, (places, left, width, rows, weights, channels, factors))
+                activate_pixels(ending, places[1], count, channels, slopes)
                 column += count
 
     return run
 
 
-def _pixels(
-    taps: int, stride: int, dilation: int, narrow: bool, activation: str, source: str, output: str
-) -> Any:
-    write, activate, is_integer = writer(output), ACTIVATIONS[activation], source != "float32"
-    output_type, itemsize = np.dtype(output).type, np.dtype(output).itemsize
-    # Loads are numbered. Without sharing, each pixel's taps have numbers of their own.
-    shares, step, gap = stride > 0, stride or taps, dilation if stride else 1
-    reach = (taps - 1) * gap
+def _shared_row(read: Any, taps: int, stride: int, dilation: int) -> Any:
+    """Each input is loaded once, for all the windows that it lies in."""
+    reach = (taps - 1) * dilation
 
     @inline
-    def read(place: Any, channels: int, zero: float) -> Vector:
-        value = load(place, channels) if narrow else load(place)
-        return convert(value, np.float32) - zero if is_integer else convert(value, np.float32)
+    def add_row(sums: Any, count: int, x: Any, left: int, width: Axis, reading: Any) -> None:
+        (weights, channels, levels), loads = reading, (count - 1) * stride + reach + 1
+        for column in range(loads):
+            if column < reach and left + column < 0:
+                continue
+            if column >= loads - reach and left + column >= width.size:
+                continue
+            value = read(x + column * channels, channels, levels)
+            for tap in range(taps):
+                pixel, rest = divmod(column - tap * dilation, stride)
+                if rest == 0 and 0 <= pixel < count:
+                    sums[pixel] = fma(value, load(weights + tap * LANES), sums[pixel])
 
+    return add_row
+
+
+def _any_row(read: Any) -> Any:
+    @inline
+    def add_row(sums: Any, count: int, x: Any, left: int, width: Axis, reading: Any) -> None:
+        weights, channels, levels = reading
+        for tap in range(width.taps):
+            weight = load(weights + tap * LANES)
+            for pixel in range(count):
+                column = pixel * width.stride + tap * width.dilation
+                if 0 <= left + column < width.size:
+                    value = read(x + column * channels, channels, levels)
+                    sums[pixel] = fma(value, weight, sums[pixel])
+
+    return add_row
+
+
+def _pixels(add_row: Any, narrow: bool, integers: bool) -> Any:
     @inline
     def pixels(
         count: int,
-        places: tuple[Any, Any],
+        places: tuple[Any, Pointer],
         left: int,
         width: Axis,
         rows: tuple[int, int, int, int],
         panel: Floats,
         channels: int,
-        factors: tuple[float, float, float, float],
+        factors: tuple[float, Levels, int, float, float],
     ) -> None:
         """A constant `count` of pixels, for all channels. Taps in the padding are skipped."""
-        (x, y), (first, end, tall, row_step), (scale, zero, low, high) = places, rows, factors
-        sums, spare = local(splat(np.float32(0)), PIXELS), local(output_type(0), LANES)
-        loads = (count - 1) * step + reach + 1
+        (x, y), (first, end, tall, row_step) = places, rows
+        scale, levels, itemsize, low, high = factors
+        zero = splat(np.float32(0))
+        sums, spare = local(zero, PIXELS), typed(local(zero, 1), np.uint8)
         for vector in range(0, channels, LANES):
             channel = 0 if narrow else min(vector, channels - LANES)
             bias = load(panel + BIAS * LANES)
             for pixel in range(count):
-                sums[pixel] = splat(np.float32(0)) if is_integer else bias
+                sums[pixel] = zero if integers else bias
             for row in range(first, end):
-                line, weights = x + (row * row_step + channel), panel + HEADER + row * taps * LANES
-                for number in range(loads):
-                    column = number
-                    if not shares:
-                        column = number // taps * width.stride + number % taps * width.dilation
-                    if (number < reach or not shares) and left + column < 0:
-                        continue
-                    if (number >= loads - reach or not shares) and left + column >= width.size:
-                        continue
-                    value = read(line + column * channels, channels, zero)
-                    for tap in range(taps):
-                        pixel, rest = divmod(number - tap * gap, step)
-                        if rest == 0 and 0 <= pixel < count:
-                            sums[pixel] = fma(value, load(weights + tap * LANES), sums[pixel])
-            factor, slope = load(panel + SCALE * LANES) * scale, load(panel + SLOPE * LANES)
-            for pixel in range(count):
-                sums[pixel] = activate(
-                    fma(sums[pixel], factor, bias) if is_integer else sums[pixel], slope
-                )
-                target = y + (pixel * channels + channel)
-                write(spare if narrow else target, sums + pixel, 1, low, high)
-                if narrow:
-                    copy_few(typed(target, np.uint8), typed(spare, np.uint8), channels * itemsize)
-            panel += HEADER + tall * taps * LANES
+                reading = panel + HEADER + row * width.taps * LANES, channels, levels
+                add_row(sums, count, x + (row * row_step + channel), left, width, reading)
+            for pixel in range(count if integers else 0):
+                sums[pixel] = fma(sums[pixel], load(panel + SCALE * LANES) * scale, bias)
+            if integers and itemsize == 1:
+                for pixel in range(count):
+                    target = y + (pixel * channels + channel)
+                    write_bytes(spare if narrow else target, sums + pixel, 1, low, high)
+                    if narrow:
+                        copy_few(target, spare, channels)
+            else:
+                for pixel in range(count):
+                    target = y + 4 * (pixel * channels + channel)
+                    write_floats(spare if narrow else target, sums + pixel, 1, low, high)
+                    if narrow:
+                        copy_few(target, spare, 4 * channels)
+            panel += HEADER + tall * width.taps * LANES
 
     return pixels

@@ -1,62 +1,63 @@
-"""What happens to sums on their way to memory: activations, requantization and partial stores."""
+"""What happens to sums on their way to memory: bounds, requantization and partial stores."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.records import Ending, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
+    Floats,
     Pointer,
     Vector,
     clamp,
+    convert,
     copy_bytes,
-    fma,
     inline,
     maximum,
     minimum,
+    reinterpret,
     store,
-    where,
+    typed,
 )
-from manylane.backends.cpu.vectors.elementary import gelu, gelu_tanh, sigmoid, tanh
+from manylane.backends.cpu.vectors.entry import call_routine
 from manylane.backends.cpu.vectors.narrowing import join, nearest_int, saturate
 
-ACTIVATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
-    "none": inline(lambda x, _: x),
-    "gelu": inline(lambda x, _: gelu(x)),
-    "gelu_tanh": inline(lambda x, _: gelu_tanh(x)),
-    "hard_swish": inline(lambda x, _: x * clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)),
-    "leaky": inline(lambda x, slope: where(x < 0.0, x * slope, x)),
-    "sigmoid": inline(lambda x, _: sigmoid(x)),
-    "swish": inline(lambda x, _: x * sigmoid(x)),
-    "tanh": inline(lambda x, _: tanh(x)),
-}
-"""Functions of a value and its channel's slope. Relu and Clip are every kernel's bounds."""
+
+@inline
+def write_floats(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
+    """Stores a constant `count` of vectors, within two bounds."""
+    for j in range(count):
+        store(typed(y, np.float32) + j * LANES, clamp(values[j], low, high))
 
 
-def writer(output: str) -> Callable[..., None]:
-    """Stores a constant `count` of float32 vectors as `output`, within two bounds."""
-    dtype = np.dtype(output).type
+@inline
+def write_bytes(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
+    """The same, rounded. The bounds lie within int8 or uint8, so the low bits suit both."""
+    for j in range(0, count - 1, 2):
+        first, second = minimum(values[j], high), minimum(values[j + 1], high)
+        store(y + j * LANES, _narrow(join(nearest_int(first), nearest_int(second)), low))
+    if count % 2:
+        last = minimum(values[count - 1], high)
+        store(y + (count - 1) * LANES, _narrow(nearest_int(last), low))
 
-    @inline
-    def write_floats(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
-        for j in range(count):
-            store(y + j * LANES, clamp(values[j], low, high))
 
-    @inline
-    def narrow(whole: Vector, low: float) -> Vector:
-        return saturate(maximum(saturate(whole, np.int16), np.int16(low)), dtype)
+@inline
+def _narrow(whole: Vector, low: float) -> Vector:
+    return convert(maximum(saturate(whole, np.int16), np.int16(low)), np.uint8)
 
-    @inline
-    def write_bytes(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
-        for j in range(0, count - 1, 2):
-            first, second = minimum(values[j], high), minimum(values[j + 1], high)
-            store(y + j * LANES, narrow(join(nearest_int(first), nearest_int(second)), low))
-        if count % 2:
-            last = minimum(values[count - 1], high)
-            store(y + (count - 1) * LANES, narrow(nearest_int(last), low))
 
-    return write_floats if output == "float32" else write_bytes
+@inline
+def activate_pixels(ending: Ending, y: Any, pixels: int, channels: int, slopes: Floats) -> None:
+    if ending.activation:
+        call_routine(ending.activation, y, channels, y, channels, pixels, channels, slopes)
+
+
+@inline
+def real_bytes(x: Vector, levels: Levels) -> Vector:
+    """Bytes less their zero point, as float32. Beside 2**23, a float's last place is one."""
+    large = reinterpret(convert(x, np.int32) ^ (0x4B000000 | levels.flip), np.float32)
+    return large - (0x800000 + levels.zero)
 
 
 @inline

@@ -1,9 +1,8 @@
 """The second half of a transposed convolution: adding up the taps that land on each pixel."""
 
-from manylane.backends.cpu.ops.products.kernels.finishing import ACTIVATIONS
-from manylane.backends.cpu.ops.products.records import Axis
+from manylane.backends.cpu.ops.products.kernels.finishing import activate_pixels
+from manylane.backends.cpu.ops.products.records import Axis, Ending
 from manylane.backends.cpu.vectors import LANES, Floats, Ints, clamp, inline, kernel, load, store
-from manylane.backends.cpu.vectors.entry import Entry
 
 
 @inline
@@ -33,41 +32,34 @@ def _contributions(
     return count
 
 
-def overlap(activation: str) -> Entry:
+@kernel
+def overlap(
+    item: int,
+    scratch: Ints,
+    x: Floats,
+    header: Floats,
+    y: Floats,
+    depth: Axis,
+    height: Axis,
+    width: Axis,
+    groups: int,
+    filters: int,
+    pixels: int,
+    chunk: int,
+    ending: Ending,
+    low: float,
+    high: float,
+) -> None:
     """x is [pixels, groups, taps, filters], and `header` is the bias, then the slopes."""
-    activate = ACTIVATIONS[activation]
-
-    @kernel
-    def run(
-        item: int,
-        scratch: Ints,
-        x: Floats,
-        header: Floats,
-        y: Floats,
-        depth: Axis,
-        height: Axis,
-        width: Axis,
-        groups: int,
-        filters: int,
-        pixels: int,
-        chunk: int,
-        low: float,
-        high: float,
-    ) -> None:
-        taps, channels = depth.taps * height.taps * width.taps, groups * filters
-        for pixel in range(item * chunk, min(pixels, (item + 1) * chunk)):
-            found = _contributions(scratch, pixel, depth, height, width, groups * taps)
-            for group in range(groups):
-                for at in range(0, filters, LANES):
-                    channel, left = group * filters + at, filters - at
-                    total = load(header + channel, left)
-                    for index in range(found):
-                        total += load(x + (scratch[index] + group * taps) * filters + at, left)
-                    slope = load(header + channels + channel, left)
-                    store(
-                        y + pixel * channels + channel,
-                        activate(clamp(total, low, high), slope),
-                        left,
-                    )
-
-    return run
+    taps, channels = depth.taps * height.taps * width.taps, groups * filters
+    first, end = item * chunk, min(pixels, (item + 1) * chunk)
+    for pixel in range(first, end):
+        found = _contributions(scratch, pixel, depth, height, width, groups * taps)
+        for group in range(groups):
+            for at in range(0, filters, LANES):
+                channel, left = group * filters + at, filters - at
+                total = load(header + channel, left)
+                for index in range(found):
+                    total += load(x + (scratch[index] + group * taps) * filters + at, left)
+                store(y + pixel * channels + channel, clamp(total, low, high), left)
+    activate_pixels(ending, y + first * channels, end - first, channels, header + channels)

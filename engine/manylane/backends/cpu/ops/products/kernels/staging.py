@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.records import Axis
+from manylane.backends.cpu.ops.products.records import Axis, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
+    Pointer,
     Vector,
+    address,
     convert,
     inline,
     load_lanes,
@@ -51,34 +53,30 @@ def origin(axis: Axis, first: int, position: int) -> int:
     return first * axis.stride - axis.before + position
 
 
-def converter(source: str, staged: str) -> Callable[[Vector], Vector]:
-    if (source, staged) == ("float32", "uint16"):
-        return _to_bfloat16
-    if (source, staged) == ("int8", "uint8"):
-        return inline(lambda x: reinterpret(x, np.uint8) ^ 128)
-    dtype = np.dtype(staged).type
-    return inline(lambda x: convert(x, dtype))
+@inline
+def zero_point(levels: Levels, zeros: Pointer, at: int) -> int:
+    return zeros[at] ^ levels.flip if address(zeros) else levels.zero
 
 
-def stager(source: str, staged: str) -> Callable[..., None]:
-    """Stages the `rows` and `columns` (first, count) of outputs of one plane.
+def stager(staged: str) -> tuple[Any, Callable[..., None]]:
+    """The type that is read, and a function that stages one plane as `staged`.
 
-    A pixel has `channels` values, and pixels are `pitch` apart in the plane. The padding is
-    `fill`, and so is the whole plane if it is not `inside`.
+    It takes the `rows` and `columns` (first, count) of outputs. A pixel has `channels` values, and
+    pixels are `pitch` apart. The padding is `fill`, and so is the plane if it is not `inside`.
     """
-    change = converter(source, staged)
-    wide = LANES * (1 if "float32" in (source, staged) else 2)
+    source, change = _CONVERSIONS[staged]
+    wide = LANES * (1 if source is np.float32 else 2)
 
     @inline
-    def copy(target: Any, start: Any, count: int) -> None:
+    def copy(target: Any, start: Any, count: int, flip: int) -> None:
         if count >= wide:
             for at in range(0, count - wide, wide):
-                store(target + at, change(load_lanes(start + at, wide)))
-            store(target + (count - wide), change(load_lanes(start + (count - wide), wide)))
+                store(target + at, change(load_lanes(start + at, wide), flip))
+            store(target + (count - wide), change(load_lanes(start + (count - wide), wide), flip))
         else:
             one = local(target[0], 1)
             for at in range(count):
-                store(one, change(load_lanes(start + at, 1)))
+                store(one, change(load_lanes(start + at, 1), flip))
                 target[at] = one[0]
 
     @inline
@@ -99,6 +97,7 @@ def stager(source: str, staged: str) -> Callable[..., None]:
         pitch: int,
         target: Any,
         fill: Any,
+        flip: int,
     ) -> None:
         pixels, left, padding = extent(width, columns[1]), origin(width, columns[0], 0), splat(fill)
         low = min(max(-left, 0), pixels)
@@ -114,24 +113,39 @@ def stager(source: str, staged: str) -> Callable[..., None]:
                         column = left + pixel * width.stride + tap * width.dilation
                         place = target + (pixel * width.taps + tap) * channels
                         if 0 <= column < width.size:
-                            copy(place, line + column * pitch, channels)
+                            copy(place, line + column * pitch, channels, flip)
                         else:
                             pad(place, channels, padding)
             else:
                 pad(target, low * channels, padding)
                 if channels == pitch:
-                    copy(target + low * pitch, line + (left + low) * pitch, (high - low) * pitch)
+                    copy(
+                        target + low * pitch,
+                        line + (left + low) * pitch,
+                        (high - low) * pitch,
+                        flip,
+                    )
                 else:
                     for pixel in range(low, high):
-                        copy(target + pixel * channels, line + (left + pixel) * pitch, channels)
+                        copy(
+                            target + pixel * channels, line + (left + pixel) * pitch, channels, flip
+                        )
                 pad(target + high * channels, (pixels - high) * channels, padding)
             target += pixels * channels
 
-    return stage
+    return source, stage
 
 
 @inline
-def _to_bfloat16(x: Vector) -> Vector:
+def _to_bfloat16(x: Vector, _: int) -> Vector:
     bits = reinterpret(x, np.uint32)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return convert(where(x == x, rounded, 0x7FC0), np.uint16)
+
+
+_CONVERSIONS: dict[str, tuple[Any, Any]] = {
+    "float32": (np.float32, inline(lambda x, _: x)),
+    "uint16": (np.float32, _to_bfloat16),
+    "uint8": (np.uint8, inline(lambda x, flip: x ^ flip)),
+    "int16": (np.uint8, inline(lambda x, flip: convert(x ^ flip, np.int16))),
+}

@@ -1,26 +1,21 @@
-"""A block of rows times a range of panels, tile by tile: the heart of every matrix product."""
+"""A block of rows times a range of panels, tile by tile: the heart of every matrix product.
 
-from collections.abc import Callable
+There is one routine for each format and tile. Matrices, windows and Winograd call it by address.
+"""
+
 from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.kernels.finishing import ACTIVATIONS, copy_few, writer
-from manylane.backends.cpu.ops.products.kernels.tile import accumulator, by_count, even_parts
-from manylane.backends.cpu.ops.products.records import (
-    ARITHMETIC,
-    BIAS,
-    OFFSET,
-    SCALE,
-    SLOPE,
-    SUMS,
-    Sweep,
-)
+from manylane.backends.cpu.ops.products.kernels.finishing import copy_few, write_bytes, write_floats
+from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
+from manylane.backends.cpu.ops.products.records import Ending, Sweep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
     Ints,
     Pointer,
+    Vector,
     address,
     convert,
     fma,
@@ -29,57 +24,45 @@ from manylane.backends.cpu.vectors import (
     local,
     prefetch,
     splat,
-    store,
     typed,
 )
+from manylane.backends.cpu.vectors.entry import Entry, call_routine, routine
+from manylane.backends.cpu.weights.formats import BIAS, OFFSET, SCALE, SLOPE, SUMS, Format
 
 
-def sweeper(
-    arithmetic: str, rows: int, vectors: int, activation: str = "none", output: str = "float32"
-) -> Callable[..., None]:
+def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
     """y = activation(bounds(x @ weights + bias + residual)), with tiles of `rows` by `vectors`.
 
-    Rows of x start at `x + offsets[row]`, or `x_stride` bytes apart if `offsets` is None, and
-    their segments at `segments[i]` bytes from there, if that is not None. `factors` is None, or
-    each row's scale and zero point, for integers that were quantized at run time.
+    Rows of x are `x_stride` bytes apart, or else at `offsets`, and their segments lie at `segments`
+    bytes from there, if there are several. Integers that were quantized at run time come with
+    `factors`: a float32 scale and an int32 zero point for each row.
     """
-    columns, size = vectors * LANES, rows * vectors
-    dtype, itemsize = np.dtype(output).type, np.dtype(output).itemsize
-    is_plain, activate = activation == "none", ACTIVATIONS[activation]
-    run_tile = by_count(_tile(arithmetic, rows, vectors, output), rows)
+    kind, columns, size = Format[weights_format], vectors * LANES, rows * vectors
+    run_tile, is_integer = by_count(_tile(kind, rows, vectors), rows), kind.is_integer
 
-    @inline
-    def finish_slowly(
-        spare: Pointer, count: int, width: int, panel: Floats, y: Any, stride: int
-    ) -> None:
-        for i in range(count):
-            row = spare + i * columns * itemsize
-            if not is_plain:
-                target = typed(y + i * stride, np.uint8) if width == columns else row
-                for at in range(0, columns, LANES):
-                    slope = load(panel + SLOPE * columns + at)
-                    value = activate(load(typed(row, np.float32) + at), slope)
-                    store(typed(target, np.float32) + at, value)
-            if width < columns:
-                copy_few(typed(y + i * stride, np.uint8), row, width * itemsize)
-
-    @inline
-    def sweep(
+    @routine
+    def run(
         x: Pointer,
         x_stride: int,
-        offsets: Ints | None,
-        segments: Ints | None,
+        offsets: Ints,
+        segments: Ints,
+        factors: Floats,
         count: int,
         weights: Pointer,
         block: int,
         shape: Sweep,
         y: Pointer,
         residual: Floats,
-        bounds: tuple[float, float],
-        factors: Any,
+        ending: Ending,
+        low: float,
+        high: float,
     ) -> None:
-        spare = typed(local(splat(np.float32(0)), size), np.uint8)
-        first = block * shape.block_panels
+        spare, strided = typed(local(splat(np.float32(0)), size), np.uint8), local(count, rows)
+        for i in range(rows):
+            strided[i] = i * x_stride
+        segments = segments if address(segments) else strided
+        itemsize = ending.itemsize if is_integer else 4
+        first, y_stride = block * shape.block_panels, shape.y_stride * itemsize
         panels = min(shape.block_panels, (shape.columns + columns - 1) // columns - first)
         tiles, height, taller = even_parts(count, rows)
         # Each tile fetches its share of the next panel, so that weights come from memory early.
@@ -91,120 +74,97 @@ def sweeper(
                 row, tall = tile * height + min(tile, taller), height + (tile < taller)
                 column = (first + index) * columns
                 panel = weights + (first + index) * shape.panel_bytes
-                width, at = min(columns, shape.columns - column), row * shape.y_stride + column
-                target, stride = typed(y, dtype) + at, shape.y_stride
-                addend = residual + (at if address(residual) else 0)
-                if width < columns or not is_plain:
-                    target, stride = typed(spare, dtype), columns
+                width, at = min(columns, shape.columns - column), row * y_stride + column * itemsize
+                target, stride = y + at, y_stride
+                addend = typed(residual, np.uint8) + (at if address(residual) else 0)
+                if width < columns or ending.activation:
+                    target, stride = spare, columns * itemsize
                     if address(residual):
                         for i in range(tall):
-                            source = typed(addend + i * shape.y_stride, np.uint8)
-                            copy_few(spare + 4 * i * columns, source, 4 * width)
-                        addend = typed(spare, np.float32)
-                ahead = panel + (shape.panel_bytes + tile * share), pace
-                source_rows = x, x_stride, offsets, segments, row
-                run_tile(
-                    tall,
-                    (source_rows, panel, ahead, shape, target, stride, addend, bounds, factors),
+                            copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
+                        addend = spare
+                source = (
+                    x + row * x_stride,
+                    offsets + row if address(offsets) else strided,
+                    segments,
                 )
-                if width < columns or not is_plain:
-                    header = typed(panel, np.float32)
-                    finish_slowly(spare, tall, width, header, typed(y, dtype) + at, shape.y_stride)
+                own_factors = factors + (2 * row if address(factors) else 0)
+                ahead = panel + (shape.panel_bytes + tile * share), pace
+                result = target, stride, addend, itemsize, low, high
+                run_tile(tall, (source, own_factors, panel, ahead, shape, result))
+                if ending.activation:
+                    places = y + at, shape.y_stride, spare, columns
+                    call_routine(
+                        ending.activation, *places, tall, width, panel + 4 * SLOPE * columns
+                    )
+                elif width < columns:
+                    for i in range(tall):
+                        copy_few(y + at + i * y_stride, spare + i * stride, width * itemsize)
 
-    return sweep
+    return run
 
 
-def _tile(arithmetic: str, rows: int, vectors: int, output: str) -> Any:
-    columns, size = vectors * LANES, rows * vectors
-    header_bytes = 4 * columns * ARITHMETIC[arithmetic].header_rows
-    accumulate, write = accumulator(arithmetic, vectors), writer(output)
-    start, finish = _real(columns) if "float" in arithmetic else _integer(columns)
-    takes_residual = output == "float32"
+def _tile(kind: Format, rows: int, vectors: int) -> Any:
+    columns, size, accumulate = vectors * LANES, rows * vectors, accumulator(kind, vectors)
+    header_bytes, is_integer = 4 * columns * kind.header_rows, kind.is_integer
+    # Integers are multiplied with their zero point in them, so sums start at minus its product.
+    sum_type, origin = (np.int32, SUMS) if is_integer else (np.float32, BIAS)
 
     @inline
     def tile(
         count: int,
-        source_rows: Any,
+        source: Any,
+        factors: Floats,
         panel: Pointer,
         ahead: Any,
         shape: Sweep,
-        y: Any,
-        y_stride: int,
-        residual: Floats,
-        bounds: tuple[float, float],
-        factors: Any,
+        result: Any,
     ) -> None:
-        x, x_stride, offsets, segments, row = source_rows
-        sums, starts = local(start(panel, 0, factors, row), size), local(x, rows)
-        for i in range(count):
-            for j in range(vectors):
-                sums[i * vectors + j] = start(panel, j * LANES, factors, row + i)
-            if takes_residual and not shape.rows_outer:
+        (x, offsets, segments), (y, y_stride, residual, itemsize, low, high) = source, result
+        header, origins = typed(panel, np.float32), typed(panel, sum_type) + origin * columns
+        sums, starts = local(load(origins), size), local(x, rows)
+        for at in range(count * vectors):
+            sums[at] = load(origins + at % vectors * LANES)
+        if is_integer and address(factors):
+            for at in range(count * vectors):
+                sums[at] *= typed(factors, np.int32)[at // vectors * 2 + 1]
+        if itemsize == 4 and not shape.rows_outer:
+            for i in range(count):
                 prefetch(y + i * y_stride)
                 prefetch(residual + i * y_stride)
         weights = panel + header_bytes
-        for segment in range(_segment_count(segments, shape)):
-            base = x + _look_up(segments, segment, 0)
+        for segment in range(shape.segments):
             for i in range(count):
-                starts[i] = base + _look_up(offsets, row + i, x_stride)
+                starts[i] = x + segments[segment] + offsets[i]
             weights = accumulate(
                 sums, count, starts, 1, shape.steps, weights, panel + 4 * OFFSET * columns, ahead
             )
             ahead = ahead[0] + shape.steps * ahead[1], ahead[1]
         values = local(splat(np.float32(0)), size)
-        for i in range(count):
-            for j in range(vectors):
-                values[i * vectors + j] = finish(
-                    sums[i * vectors + j], panel, j * LANES, factors, row + i
-                )
-        if takes_residual and address(residual):
+        if is_integer and itemsize == 1:
             for i in range(count):
                 for j in range(vectors):
-                    values[i * vectors + j] += load(residual + i * y_stride + j * LANES)
+                    values[j] = _real(sums[i * vectors + j], header + j * LANES, columns, 1.0)
+                write_bytes(y + i * y_stride, values, vectors, low, high)
+            return
         for i in range(count):
-            write(y + i * y_stride, values + i * vectors, vectors, bounds[0], bounds[1])
+            factor = factors[2 * i] if is_integer and address(factors) else np.float32(1)
+            for j in range(vectors):
+                value = convert(sums[i * vectors + j], np.float32)
+                values[i * vectors + j] = (
+                    _real(value, header + j * LANES, columns, factor) if is_integer else value
+                )
+        if address(residual):
+            for at in range(count * vectors):
+                addend = typed(residual + at // vectors * y_stride, np.float32)
+                values[at] += load(addend + at % vectors * LANES)
+        for i in range(count):
+            write_floats(y + i * y_stride, values + i * vectors, vectors, low, high)
 
     return tile
 
 
-def _real(columns: int) -> tuple[Any, Any]:
-    """How sums start, and how they become real values."""
-
-    @inline
-    def start(panel: Pointer, at: int, factors: None, row: int) -> Any:
-        return load(typed(panel, np.float32) + BIAS * columns + at)
-
-    return start, inline(lambda total, panel, at, factors, row: total)
-
-
-def _integer(columns: int) -> tuple[Any, Any]:
-    """Inputs are multiplied with their zero point in them, so sums start at minus its product."""
-
-    @inline
-    def start(panel: Pointer, at: int, factors: Any, row: int) -> Any:
-        sums = load(typed(panel, np.int32) + SUMS * columns + at)
-        if factors is None:
-            return sums
-        return sums * factors[1][row]
-
-    @inline
-    def finish(total: Any, panel: Pointer, at: int, factors: Any, row: int) -> Any:
-        header = typed(panel, np.float32) + at
-        scale = load(header + SCALE * columns)
-        if factors is not None:
-            scale *= factors[0][row]
-        return fma(convert(total, np.float32), scale, load(header + BIAS * columns))
-
-    return start, finish
-
-
 @inline
-def _look_up(table: Ints | None, index: int, stride: int) -> int:
-    if table is None:
-        return index * stride
-    return table[index]
-
-
-@inline
-def _segment_count(segments: Ints | None, shape: Sweep) -> int:
-    return 1 if segments is None else shape.segments
+def _real(total: Vector, header: Floats, columns: int, factor: float) -> Vector:
+    scale = load(header + SCALE * columns) * factor
+    return fma(convert(total, np.float32), scale, load(header + BIAS * columns))

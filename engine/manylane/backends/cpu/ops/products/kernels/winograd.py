@@ -11,15 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.kernels.finishing import ACTIVATIONS, writer
-from manylane.backends.cpu.ops.products.kernels.sweep import sweeper
-from manylane.backends.cpu.ops.products.records import FAR_POINT, NEAR_POINT, Sweep, Tiling
+from manylane.backends.cpu.ops.products.kernels.finishing import (
+    activate_pixels,
+    real_bytes,
+    write_bytes,
+    write_floats,
+)
+from manylane.backends.cpu.ops.products.records import (
+    FAR_POINT,
+    NEAR_POINT,
+    Ending,
+    Levels,
+    Stages,
+    Sweep,
+    Tiling,
+)
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
     Pointer,
     address,
-    convert,
     fma,
     inline,
     kernel,
@@ -29,7 +40,7 @@ from manylane.backends.cpu.vectors import (
     store,
     typed,
 )
-from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.vectors.entry import Entry, call_routine, routine
 from manylane.backends.cpu.vectors.narrowing import nearest_int, saturate
 
 A, B = NEAR_POINT, FAR_POINT
@@ -71,19 +82,20 @@ def _corner(tiling: Tiling, tile: int, size: int) -> tuple[int, int, int]:
     return image, row * size, column * size
 
 
-def _spreader(size: int, source: str) -> Any:
-    source_type, spread_type = np.dtype(source).type, _spread_type(source)
-    is_integer = source != "float32"
+def spread(size: int, integers: bool) -> Entry:
+    """One tile. `padding` is a pixel that stands for all those outside the image."""
+    source_type, spread_type = (np.uint8, np.int16) if integers else (np.float32, np.float32)
     side, area = size + 2, (size + 2) ** 2
     transform = _spread_six if size == 4 else _spread_four
-    narrow = inline((lambda x: saturate(nearest_int(x), np.int16)) if is_integer else lambda x: x)
+    read = real_bytes if integers else inline(lambda x, _: x)
+    narrow = inline((lambda x: saturate(nearest_int(x), np.int16)) if integers else lambda x: x)
 
-    @inline
+    @routine
     def spread_tile(
-        image_bytes: Pointer, padding: Any, tiling: Tiling, tile: int, room: Floats
+        images: Pointer, padding: Pointer, levels: Levels, tiling: Tiling, tile: int, room: Floats
     ) -> None:
-        x, target = typed(image_bytes, source_type), typed(room, spread_type)
-        pitch = tiling.x_pitch * (2 if is_integer else 1)
+        x, outside = typed(images, source_type), typed(padding, source_type)
+        target, pitch = typed(room, spread_type), tiling.x_pitch * (2 if integers else 1)
         image, top, left = _corner(tiling, tile, size)
         pixels = local(x, area)
         for i in range(side):
@@ -93,30 +105,28 @@ def _spreader(size: int, source: str) -> Any:
                 inside = (
                     (row >= 0) & (row < tiling.height) & (column >= 0) & (column < tiling.width)
                 )
-                pixels[i * side + j] = x + pixel * tiling.channels if inside else padding
+                pixels[i * side + j] = x + pixel * tiling.channels if inside else outside
         zero = splat(np.float32(0))
         line, result, half = local(zero, side), local(zero, side), local(zero, area)
         for channel in range(0, tiling.channels, LANES):
             for i in range(side):
                 for j in range(side):
-                    line[j] = convert(load(pixels[i * side + j] + channel), np.float32)
+                    line[j] = read(load(pixels[i * side + j] + channel), levels)
                 transform(line, half + i, side)
             for j in range(side):
                 transform(half + j * side, result, 1)
-                if is_integer and j == 1:  # the one position at which the zero points add up
-                    result[1] -= 4 * tiling.zero
                 for i in range(side):
                     store(target + (i * side + j) * pitch + channel, narrow(result[i]))
 
     return spread_tile
 
 
-def _gatherer(size: int, activation: str, output: str) -> Any:
-    write, output_type = writer(output), np.dtype(output).type
+def gather(size: int, in_bytes: bool) -> Entry:
+    write, itemsize = (write_bytes, 1) if in_bytes else (write_floats, 4)
     side, room = size + 2, size * (size + 2)
-    transform, activate = _gather_six if size == 4 else _gather_four, ACTIVATIONS[activation]
+    transform = _gather_six if size == 4 else _gather_four
 
-    @inline
+    @routine
     def gather_tile(
         source: Floats,
         tiling: Tiling,
@@ -124,7 +134,9 @@ def _gatherer(size: int, activation: str, output: str) -> Any:
         header: Floats,
         residual: Floats,
         y: Pointer,
-        bounds: tuple[float, float],
+        ending: Ending,
+        low: float,
+        high: float,
     ) -> None:
         """`header` is the bias, then the slopes."""
         image, top, left = _corner(tiling, tile, size)
@@ -133,7 +145,7 @@ def _gatherer(size: int, activation: str, output: str) -> Any:
         zero = splat(np.float32(0))
         line, result, half = local(zero, side), local(zero, size), local(zero, room)
         for channel in range(0, tiling.filters, LANES):
-            bias, slope = load(header + channel), load(header + tiling.filters + channel)
+            bias = load(header + channel)
             for j in range(side):
                 for i in range(side):
                     line[i] = load(source + (i * side + j) * tiling.y_pitch + channel)
@@ -143,111 +155,62 @@ def _gatherer(size: int, activation: str, output: str) -> Any:
                 for j in range(size):
                     if j < columns:
                         at = corner + (i * tiling.out_width + j) * tiling.filters + channel
-                        value = result[j] + bias
+                        result[j] += bias
                         if address(residual):
-                            value += load(residual + at)
-                        result[j] = activate(value, slope)
-                        write(typed(y, output_type) + at, result + j, 1, bounds[0], bounds[1])
+                            result[j] += load(residual + at)
+                        write(y + at * itemsize, result + j, 1, low, high)
+        for i in range(rows):
+            pixels = y + 4 * (corner + i * tiling.out_width * tiling.filters)
+            activate_pixels(ending, pixels, columns, tiling.filters, header + tiling.filters)
 
     return gather_tile
 
 
-def _spread_type(source: str) -> Any:
-    return np.float32 if source == "float32" else np.int16
+@kernel
+def convolve(
+    item: int,
+    scratch: Floats,
+    x: Pointer,
+    levels: Levels,
+    inputs: Floats,
+    weights: Pointer,
+    weights_group: int,
+    products: Floats,
+    header: Floats,
+    residual: Floats,
+    y: Pointer,
+    tiling: Tiling,
+    stages: Stages,
+    items: int,
+    shape: Sweep,
+    ending: Ending,
+    low: float,
+    high: float,
+) -> None:
+    """Spreads a few tiles into `inputs`, or gathers them from `products`.
 
-
-def _padder(source: str) -> Any:
-    dtype = np.dtype(source).type
-
-    @inline
-    def pad(room: Floats, tiling: Tiling) -> Any:
-        """A pixel that stands for all those outside the image."""
-        for at in range(0, tiling.channels, LANES):
-            store(typed(room, dtype) + at, splat(dtype(tiling.zero)))
-        return typed(room, dtype)
-
-    return pad
-
-
-def spread(size: int, source: str) -> Entry:
-    spread_tile, pad, area = _spreader(size, source), _padder(source), (size + 2) ** 2
-
-    @kernel
-    def run(item: int, scratch: Floats, x: Pointer, y: Floats, tiling: Tiling, chunk: int) -> None:
-        padding = pad(scratch, tiling)
-        for tile in range(item * chunk, min(tiling.tiles, (item + 1) * chunk)):
-            spread_tile(x, padding, tiling, tile, y + tile * area * tiling.x_pitch)
-
-    return run
-
-
-def gather(size: int, activation: str, output: str) -> Entry:
-    gather_tile, area = _gatherer(size, activation, output), (size + 2) ** 2
-
-    @kernel
-    def run(
-        item: int,
-        x: Floats,
-        header: Floats,
-        residual: Floats,
-        y: Pointer,
-        tiling: Tiling,
-        chunk: int,
-        low: float,
-        high: float,
-    ) -> None:
-        for tile in range(item * chunk, min(tiling.tiles, (item + 1) * chunk)):
-            source = x + tile * area * tiling.y_pitch
-            gather_tile(source, tiling, tile, header, residual, y, (low, high))
-
-    return run
-
-
-def whole(size: int, rows: int, vectors: int, activation: str, source: str, output: str) -> Entry:
-    """All three stages on a few tiles, which never leave the core's cache."""
-    spread_tile, gather_tile = _spreader(size, source), _gatherer(size, activation, output)
-    sweep = sweeper("float32" if source == "float32" else "words", rows, vectors)
-    pad, area = _padder(source), (size + 2) ** 2
-
-    @kernel
-    def run(
-        item: int,
-        scratch: Floats,
-        x: Pointer,
-        weights: Pointer,
-        weights_group: int,
-        header: Floats,
-        residual: Floats,
-        y: Pointer,
-        tiling: Tiling,
-        items: int,
-        shape: Sweep,
-        low: float,
-        high: float,
-    ) -> None:
-        first = item * tiling.tiles // items
-        count = (item + 1) * tiling.tiles // items - first
-        padding, inputs = pad(scratch, tiling), scratch + tiling.x_pitch
-        products = inputs + count * area * tiling.x_pitch
+    Given neither, it does all three stages, and the tiles never leave the core's cache.
+    """
+    first = item * tiling.tiles // items
+    count = (item + 1) * tiling.tiles // items - first
+    x_tile, y_tile = stages.positions * tiling.x_pitch, stages.positions * tiling.y_pitch
+    spreads, gathers = not address(products), not address(inputs)
+    inputs = scratch + tiling.x_pitch if gathers else inputs + first * x_tile
+    products = inputs + count * x_tile if spreads else products + first * y_tile
+    if spreads:
+        for at in range(0, tiling.x_pitch, LANES):  # the zero of floats has no bits set
+            store(typed(scratch, np.int32) + at, splat((levels.zero ^ levels.flip) * 0x01010101))
         for tile in range(count):
-            spread_tile(x, padding, tiling, first + tile, inputs + tile * area * tiling.x_pitch)
-        for position in range(area):
-            sweep(
-                typed(inputs + position * tiling.x_pitch, np.uint8),
-                4 * area * tiling.x_pitch,
-                None,
-                None,
-                count,
-                weights + position * weights_group,
-                0,
-                shape,
-                products + position * tiling.y_pitch,
-                typed(0, np.float32),
-                (np.float32(-np.inf), np.float32(np.inf)),
-                None,
-            )
-        for tile in range(count):
-            sums = products + tile * area * tiling.y_pitch
-            gather_tile(sums, tiling, first + tile, header, residual, y, (low, high))
-
-    return run
+            room = inputs + tile * x_tile
+            call_routine(stages.spread, x, scratch, levels, tiling, first + tile, room)
+    for position in range(stages.positions if spreads and gathers else 0):
+        call_routine(
+            shape.routine, inputs + position * tiling.x_pitch, 4 * x_tile, 0, 0, 0,
+            count, weights + position * weights_group, 0, shape,
+            products + position * tiling.y_pitch, 0, Ending(0, 4), -np.inf, np.inf,
+        )  # fmt: skip
+    for tile in range(count if gathers else 0):
+        sums = products + tile * y_tile
+        call_routine(
+            stages.gather, sums, tiling, first + tile, header, residual, y, ending, low, high
+        )

@@ -1,7 +1,5 @@
 """Matrix products with packed weights, and convolutions as products over staged windows."""
 
-from typing import Any
-
 import numpy as np
 
 from manylane.backends.cpu.ops.products.kernels.staging import (
@@ -10,9 +8,16 @@ from manylane.backends.cpu.ops.products.kernels.staging import (
     origin,
     output_step,
     stager,
+    zero_point,
 )
-from manylane.backends.cpu.ops.products.kernels.sweep import sweeper
-from manylane.backends.cpu.ops.products.records import ARITHMETIC, Axis, Matrices, Rescaling, Sweep
+from manylane.backends.cpu.ops.products.records import (
+    Axis,
+    Ending,
+    Levels,
+    Matrices,
+    Rescaling,
+    Sweep,
+)
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -26,7 +31,8 @@ from manylane.backends.cpu.vectors import (
     store,
     typed,
 )
-from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.vectors.entry import Entry, call_routine
+from manylane.backends.cpu.weights.formats import Format
 
 
 @inline
@@ -39,78 +45,41 @@ def _matrix_at(batch: Ints, index: int) -> int:
     return offset
 
 
-def matrices(rows: int, vectors: int, activation: str, arithmetic: str = "float32") -> Entry:
+@kernel
+def multiply(
+    item: int,
+    x: Floats,
+    batch: Ints,
+    weights: Pointer,
+    residual: Floats,
+    y: Floats,
+    layout: Matrices,
+    shape: Sweep,
+    ending: Ending,
+    low: float,
+    high: float,
+) -> None:
     """Rows of whole steps, read in place. `batch`, if given, says where each group's start."""
-    sweep = sweeper(arithmetic, rows, vectors, activation)
-
-    @kernel
-    def run(
-        item: int,
-        x: Floats,
-        batch: Ints,
-        weights: Pointer,
-        residual: Floats,
-        y: Floats,
-        layout: Matrices,
-        shape: Sweep,
-        low: float,
-        high: float,
-    ) -> None:
-        rest, block = divmod(item, shape.panel_blocks)
-        group, row_block = divmod(rest, layout.row_blocks)
-        row = row_block * layout.block_rows
-        x += _matrix_at(batch, group) if address(batch) else group * layout.x_group
-        at = group * layout.y_group + row * shape.y_stride
-        sweep(
-            typed(x + row * layout.x_stride, np.uint8),
-            4 * layout.x_stride,
-            None,
-            None,
-            min(layout.block_rows, layout.rows - row),
-            weights + group * layout.weights_group,
-            block,
-            shape,
-            y + at,
-            residual + (at if address(residual) else 0),
-            (low, high),
-            None,
-        )
-
-    return run
+    rest, block = divmod(item, shape.panel_blocks)
+    group, row_block = divmod(rest, layout.row_blocks)
+    row = row_block * layout.block_rows
+    x += _matrix_at(batch, group) if address(batch) else group * layout.x_group
+    at = group * layout.y_group + row * shape.y_stride
+    call_routine(
+        shape.routine, x + row * layout.x_stride, 4 * layout.x_stride, 0, 0, 0,
+        min(layout.block_rows, layout.rows - row), weights + group * layout.weights_group,
+        block, shape, y + at, residual + (at if address(residual) else 0), ending, low, high,
+    )  # fmt: skip
 
 
-def windows(
-    arithmetic: str,
-    rows: int,
-    vectors: int,
-    activation: str,
-    source: str,
-    output: str,
-    dynamic: bool,
-) -> Entry:
+def windows(staged: str) -> Entry:
     """A channels-last convolution of up to three dimensions. A matrix is an image of one row.
 
-    An item is whole rows of one plane of outputs, or a part of one row. `zero` is the input's
-    zero point, unless the input is `dynamic`, and comes with `scales` and perhaps `zeros`.
+    An item is whole rows of one plane of outputs, or a part of one row. An input that was quantized
+    at run time comes with `scales`, and perhaps with `zeros` in place of its levels' zero.
     """
-    sweep = sweeper(arithmetic, rows, vectors, activation, output)
-    stage = stager(source, ARITHMETIC[arithmetic].inputs)
-    source_type, output_type = np.dtype(source).type, np.dtype(output).type
-    staged = np.dtype(ARITHMETIC[arithmetic].inputs)
-    staged_type, itemsize = staged.type, staged.itemsize
-    shift = 128 if (source, staged.name) == ("int8", "uint8") else 0
-
-    @inline
-    def row_factors(
-        room: Pointer, count: int, scales: Floats, zeros: Any, at: int, step: int
-    ) -> Any:
-        row_scales, row_zeros = typed(room, np.float32), typed(room, np.int32) + count
-        for row in range(count):
-            row_scales[row] = scales[at + row * step]
-            row_zeros[row] = shift + (zeros[at + row * step] if address(zeros) else 0)
-        return row_scales, row_zeros
-
-    find_factors = row_factors if dynamic else inline(lambda *_: None)
+    staged_type, itemsize = np.dtype(staged).type, np.dtype(staged).itemsize
+    source_type, stage = stager(staged)
 
     @kernel
     def run(
@@ -127,9 +96,10 @@ def windows(
         channels: int,
         weights_group: int,
         shape: Sweep,
+        ending: Ending,
         low: float,
         high: float,
-        zero: int,
+        levels: Levels,
         scales: Floats,
         zeros: Pointer,
         rescaling: Rescaling,
@@ -151,11 +121,12 @@ def windows(
                     offset + column * output_step(width) * channels * itemsize
                 )
         first = image * rescaling.per_image + xs[0] * rescaling.per_row
-        zero_points = typed(zeros, source_type)
-        factors = find_factors(
-            scratch + 8 * count, count, scales, zero_points, first, rescaling.per_row
-        )
-        fill = staged_type(shift + (zero_points[first] if address(zeros) else zero))
+        factors = typed(offsets + count, np.float32) if address(scales) else scales
+        for row in range(count if address(scales) else 0):
+            at = first + row * rescaling.per_row
+            factors[2 * row] = scales[at]
+            typed(factors, np.int32)[2 * row + 1] = zero_point(levels, zeros, at)
+        fill = staged_type(zero_point(levels, zeros, first))
 
         room = scratch + (16 * count + 63 & -64)
         starts = typed(room, np.int64)
@@ -166,45 +137,26 @@ def windows(
             source = typed(x, source_type) + group * channels
             source += (image * depth.size + z) * height.size * width.size * pitch
             target = typed(room + tap * staged_plane, staged_type)
-            stage(
-                source,
-                0 <= z < depth.size,
-                height,
-                width,
-                ys,
-                xs,
-                channels,
-                pitch,
-                target,
-                fill,
-            )
+            inside = 0 <= z < depth.size
+            stage(source, inside, height, width, ys, xs, channels, pitch, target, fill, levels.flip)
             for row in range(height.taps):
                 gap = 1 if height.unfolded else height.dilation
                 starts[tap * height.taps + row] = tap * staged_plane + row * gap * staged_line
 
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]
         at = pixel * shape.y_stride + group * shape.columns
-        sweep(
-            room,
-            0,
-            offsets,
-            starts,
-            count,
-            weights + group * weights_group,
-            block,
-            shape,
-            typed(y, output_type) + at,
-            residual + (at if address(residual) else 0),
-            (low, high),
-            factors,
-        )
+        call_routine(
+            shape.routine, room, 0, offsets, starts, factors,
+            count, weights + group * weights_group, block, shape, y + at * ending.itemsize,
+            residual + (at if address(residual) else 0), ending, low, high,
+        )  # fmt: skip
 
     return run
 
 
 def pack(vectors: int) -> Entry:
     """Packs float32 matrices that are not constants into panels."""
-    columns, header = vectors * LANES, vectors * LANES * ARITHMETIC["float32"].header_rows
+    columns, header = vectors * LANES, vectors * LANES * Format.FLOAT32.header_rows
 
     @kernel
     def run(

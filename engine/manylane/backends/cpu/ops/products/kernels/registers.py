@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.records import ARITHMETIC
 from manylane.backends.cpu.vectors import (
     LANES,
     Pointer,
@@ -24,21 +23,22 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.dots import dot_small_bytes
+from manylane.backends.cpu.weights.formats import Format
 
 UNROLL = 4
 
 
-def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
-    """The inner loop for one kind of arithmetic and a tile that is `vectors` wide."""
-    value = np.float32 if arithmetic == "float32" else np.int32
-    vector_bytes = LANES * ARITHMETIC[arithmetic].step_bytes
-    read = _READERS.get(arithmetic) or inline(lambda place, _: load(typed(place, value)))
-    add_product = _PRODUCTS[arithmetic]
+def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
+    """The inner loop for one format of weights and a tile that is `vectors` wide."""
+    value = np.float32 if kind is Format.FLOAT32 else np.int32
+    vector_bytes = LANES * kind.step_bytes
+    read = _READERS.get(kind) or inline(lambda place, _: load(typed(place, value)))
+    add_product = _PRODUCTS[kind]
 
     step_bytes = vectors * vector_bytes
     # Unrolling pays where a sibling thread competes for the core's decoder. The integer loops
     # without VNNI are bound by their vector units, and only got slower.
-    unrolls = arithmetic in ("float32", "bfloat16", "bytes")
+    unrolls = kind in (Format.FLOAT32, Format.BFLOAT16, Format.BYTES)
 
     @inline
     def step(
@@ -66,7 +66,7 @@ def accumulator(arithmetic: str, vectors: int) -> Callable[..., Pointer]:
         """sums[i, :] += starts[i][k * stride] * weights[k, :] for each step k.
 
         `rows` must be a constant. Gives the weights that follow. `ahead` is None, or a place
-        and a pace at which to prefetch what will be needed next. Only the "offset" arithmetic
+        and a pace at which to prefetch what will be needed next. Only the format `OFFSET`
         reads `offsets`.
         """
         # Short tiles are too rare to be worth compiling twice.
@@ -144,14 +144,14 @@ def _offset(place: Pointer, offsets: Pointer) -> Vector:
 
 
 _TWO_A_LANE = 2 * LANES
-_READERS = {"widened": _widened, "offset": _offset}
+_READERS = {Format.WIDENED: _widened, Format.OFFSET: _offset}
 _add_words = inline(lambda x, weights, total: total + dot_words(x, weights))
 _PRODUCTS = {
-    "float32": fma,
-    "bfloat16": dot_bfloats,
-    "bytes": dot_bytes,
-    "small_bytes": inline(lambda x, weights, total: total + dot_small_bytes(x, weights)),
-    "words": _add_words,
-    "widened": _add_words,
-    "offset": _add_words,
+    Format.FLOAT32: fma,
+    Format.BFLOAT16: dot_bfloats,
+    Format.BYTES: dot_bytes,
+    Format.SMALL_BYTES: inline(lambda x, weights, total: total + dot_small_bytes(x, weights)),
+    Format.WORDS: _add_words,
+    Format.WIDENED: _add_words,
+    Format.OFFSET: _add_words,
 }

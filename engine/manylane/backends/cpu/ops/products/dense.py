@@ -1,13 +1,14 @@
-"""Packed float32 matrices, for any workload that multiplies by one."""
+"""Packed matrices, for any workload that multiplies by one."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED
-from manylane.backends.cpu.ops.products.records import Matrices
+from manylane.backends.cpu.ops.products.records import Ending, Matrices
 from manylane.backends.cpu.toolchain.kernel import Kernel
-from manylane.backends.cpu.weights.panels import Panels, choose_tile, divide, pack
+from manylane.backends.cpu.weights.formats import Format
+from manylane.backends.cpu.weights.panels import Panels, Tile, choose_tile, divide, lay_out, pack
 from manylane.backends.cpu.workload import CpuWorkload
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -16,6 +17,24 @@ from manylane.tracing import (
     ceil_div,
     when,
 )
+
+_PLAIN = Ending()
+
+
+def sweep_for(owner: CpuWorkload, kind: Format, columns: int) -> tuple[Tile, Kernel]:
+    """The best tile for so many columns, and the routine that multiplies with it."""
+    tile = choose_tile(owner.target, kind, columns)
+    return tile, owner.use(
+        "sweep.sweep", weights_format=kind.name, rows=tile.rows, vectors=tile.vectors
+    )
+
+
+def keep_panels(
+    owner: CpuWorkload, kind: Format, weights: Array, header: Mapping[int, Array]
+) -> tuple[Panels, Operand]:
+    """Packs [groups, segments, run, columns] as a weight of `owner`."""
+    panels = lay_out(kind, *sweep_for(owner, kind, weights.shape[-1]), weights.shape[1:])
+    return panels, owner.keep(pack(weights, panels, header))
 
 
 class PackedMatrix:
@@ -26,16 +45,12 @@ class PackedMatrix:
         owner: CpuWorkload,
         weights: Array,
         header: Mapping[int, Array],
-        activation: str = "none",
+        ending: Ending = _PLAIN,
         bounds: tuple[float, float] = UNBOUNDED,
     ) -> None:
         self.groups, self.depth, self.columns = weights.shape
-        tile = choose_tile(owner.target, self.columns)
-        self.panels, packed = pack(weights[:, None], tile, "float32", header)
-        self.weights, self.bounds = owner.keep(packed), bounds
-        self.kernel = owner.use(
-            "product.matrices", rows=tile.rows, vectors=tile.vectors, activation=activation
-        )
+        self.kernel, self.ending, self.bounds = owner.use("matrices.multiply"), ending, bounds
+        self.panels, self.weights = keep_panels(owner, Format.FLOAT32, weights[:, None], header)
 
     def multiply(
         self, tape: Tape, x: Operand, y: Operand, rows: int, residual: Operand | None = None
@@ -45,16 +60,9 @@ class PackedMatrix:
         places = self.depth, self.panels.nbytes, self.columns
         operands = x, self.weights, y, residual
         emit_products(
-            tape,
-            self.kernel,
-            self.panels,
-            self.groups,
-            rows,
-            strides,
-            places,
-            operands,
-            self.bounds,
-        )
+            tape, self.kernel, self.panels, self.groups, rows, strides, places, operands,
+            self.ending, self.bounds,
+        )  # fmt: skip
 
 
 def emit_products(
@@ -66,6 +74,7 @@ def emit_products(
     strides: tuple[int, int],
     distances: tuple[int, int, int],
     operands: tuple[Operand, Operand, Operand, Operand | None],
+    ending: Ending = _PLAIN,
     bounds: tuple[float, float] = UNBOUNDED,
     batch: Sequence[int] | None = None,
 ) -> None:
@@ -81,5 +90,5 @@ def emit_products(
             kernel, groups * blocks * shape.panel_blocks,
             x=x, batch=batch, weights=weights, residual=residual, y=y,
             layout=Matrices(rows, block_rows, blocks, strides[0], *distances), shape=shape,
-            low=bounds[0], high=bounds[1],
+            ending=ending, low=bounds[0], high=bounds[1],
         )  # fmt: skip
