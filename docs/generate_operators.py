@@ -11,7 +11,6 @@ from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.tflite.emitter import TRANSLATIONS
 from manylane.formats.tflite.schema import BUILTINS
 from manylane.operators import OPERATORS
-from manylane.operators.composite import COMPOSITES
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -26,6 +25,7 @@ A model that needs anything else is refused at load, with an `UnsupportedError` 
 |---|---|
 | cpu, reference | `cpu` takes the common types and attributes, and the rest goes to `reference`. |
 | reference | It runs in NumPy. |
+| composite | A [backend](backends.md#composites) may take it whole. Otherwise it is expanded. |
 | expanded | It becomes other operators of this page at load, and each goes to its own backend. |
 
 `net.layers` tells where each layer of a loaded model went.
@@ -73,10 +73,12 @@ def listed(names: Iterable[str]) -> str:
 def placement(domain: str, name: str) -> str | None:
     op = f"{domain}.{name}" if domain else name
     version = NEWEST_OPSETS.get(domain, 1)
+    if op in OPERATORS and OPERATORS[op].is_composite:
+        return "composite"
     if op in OPERATORS:
         return "cpu, reference" if op in SUPPORTED_OPERATORS else "reference"
     schema = find_schema(domain, name, version)
-    rewritten = op in COMPOSITES or op == "Constant" or upgrades(op, version)
+    rewritten = op == "Constant" or upgrades(op, version)
     return "expanded" if rewritten or (schema and schema.is_function) else None
 
 
@@ -94,9 +96,7 @@ def in_standard(domain: str) -> set[str]:
 
 def page() -> str:
     prefix = "com.microsoft."
-    microsoft = {
-        op.removeprefix(prefix) for op in (*COMPOSITES, *OPERATORS) if op.startswith(prefix)
-    }
+    microsoft = {op.removeprefix(prefix) for op in OPERATORS if op.startswith(prefix)}
     own = {op for op in OPERATORS if "." not in op or op.startswith("tflite.")}
     builtins = set(BUILTINS.values()) - {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
     return TEMPLATE.format(
@@ -108,7 +108,7 @@ def page() -> str:
         builtins=listed(builtins & TRANSLATIONS.keys()),
         custom=listed(name.removeprefix("CUSTOM:") for name in TRANSLATIONS.keys() - builtins),
         missing_builtins=listed(builtins - TRANSLATIONS.keys()),
-        own=table("", own - in_standard("")),
+        own=table("", own - in_standard("") - {"SimplifiedLayerNormalization"}),
     )
 
 

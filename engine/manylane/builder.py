@@ -16,12 +16,10 @@ from manylane.limits import MAX_LAYERS
 from manylane.operators import OPERATORS, make_layer
 from manylane.operators.application import check_size
 from manylane.operators.elements import family
-from manylane.operators.signature import fits
+from manylane.operators.signature import TYPE_ATTRIBUTES, fits
 from manylane.operators.traits import ELEMENTWISE
 
 Operand: TypeAlias = Tensor | ArrayLike | None
-
-_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "precision", "stash_type", "to")
 
 
 class GraphBuilder:
@@ -151,7 +149,7 @@ def _element_type(dtype: DTypeLike) -> DType:
 def _attribute(op: str, key: str, value: Any) -> Any:
     """`value` as a model's file would have it."""
     hint = OPERATORS[op].hints.get(key) if op in OPERATORS else None
-    if key in _TYPE_ATTRIBUTES and value is not None:
+    if key in TYPE_ATTRIBUTES and value is not None:
         return _element_type(value)
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not fits(value, hint)):
         value = value.tolist()

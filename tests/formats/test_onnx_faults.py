@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 from manylane import InputError, ModelError
 from manylane.formats import read_model
+from manylane.optimizer import run_passes
 from tests.formats.helpers import model, run
 from tests.operators.oracle import Fed, codes, i32, i64, normal, one_node, quantized, tokens
 
@@ -39,7 +40,7 @@ WEIGHTS = X, codes(np.uint8, 6, 1, 16), normal(6)
 )
 def test_nodes(op, inputs, attributes, cause):
     with pytest.raises(ModelError, match=cause):
-        read_model(one_node(op, inputs, **attributes)[0])
+        run_passes(read_model(one_node(op, inputs, **attributes)[0]))
 
 
 @pytest.mark.parametrize("indices", [[0, 6], [[0, 1], [2, 0]], [0.0, 1.0], 0])

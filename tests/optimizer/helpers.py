@@ -27,7 +27,7 @@ def _finish(steps):
 
 def _steps(graph, inputs, backends):
     values = dict(zip(graph.inputs, inputs, strict=True))
-    for layer in graph.layers:
+    for layer in (x for y in graph.layers for x in (not y.backend and y.expansion) or [y]):
         arguments = [x and (values[x] if x.value is None else x.value) for x in layer.inputs]
         if bodies := subgraphs(layer):
             bodies = {key: _body(body, backends) for key, body in bodies.items()}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from manylane.errors import ModelError
-from manylane.graph import Graph, Tensor
+from manylane.graph import Graph, Layer, Tensor
 from manylane.limits import MAX_LAYERS, MAX_NESTING
 
 
@@ -38,16 +38,17 @@ class _Copier:
         def use(tensor: Tensor) -> Tensor:
             return twins.get(tensor) or self._constant(tensor)
 
-        inputs = [define(tensor) for tensor in graph.inputs]
-        layers = [
-            replace(
+        def twin(layer: Layer) -> Layer:
+            return replace(
                 layer,
                 inputs=[tensor and use(tensor) for tensor in layer.inputs],
-                outputs=[define(tensor) for tensor in layer.outputs],
+                expansion=[*map(twin, layer.expansion)],
+                outputs=[*map(use if layer.expansion else define, layer.outputs)],
                 attributes={k: self._attribute(v, depth) for k, v in layer.attributes.items()},
             )
-            for layer in graph.layers
-        ]
+
+        inputs = [define(tensor) for tensor in graph.inputs]
+        layers = [twin(layer) for layer in graph.layers]
         return replace(
             graph,
             inputs=inputs,

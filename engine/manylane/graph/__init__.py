@@ -2,7 +2,7 @@
 
 from manylane.graph.dims import Dim, Shape, Unknown
 from manylane.graph.graph import Graph, subgraphs
-from manylane.graph.layer import Layer, LayerInfo
+from manylane.graph.layer import Layer, LayerInfo, expanded
 from manylane.graph.links import Lineage, Links
 from manylane.graph.tensor import Array, DType, Kind, Quantization, Tensor, TensorInfo, Value
 
@@ -22,5 +22,6 @@ __all__ = [
     "TensorInfo",
     "Unknown",
     "Value",
+    "expanded",
     "subgraphs",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Layer:
     `attributes` holds every attribute of the operator, defaults included. `sources` names the
     model's nodes that this layer stands for. `payload` belongs to the backend that made the layer
     in a substitution, and carries whatever that backend needs to build the workload.
+
+    A composite has an `expansion`: plainer layers that read its inputs and write its outputs.
     """
 
     op: str
@@ -36,6 +38,7 @@ class Layer:
     sources: tuple[str, ...] = ()
     backend: str | None = None
     payload: Any = None
+    expansion: Sequence[Layer] = ()
 
     def input(self, slot: int) -> Tensor | None:
         """The tensor in an optional slot."""
@@ -60,5 +63,16 @@ class Layer:
         """Whether its operator is one of these, or has one of these traits."""
         return self.op in kinds or any(self.op in k for k in kinds if not isinstance(k, str))
 
+    def substitute(self, tensors: Mapping[Tensor, Tensor]) -> None:
+        """Has it read other tensors."""
+        self.inputs = [tensor and tensors.get(tensor, tensor) for tensor in self.inputs]
+        for layer in self.expansion:
+            layer.substitute(tensors)
+
     def __repr__(self) -> str:
         return f"{self.op} {self.name!r}"
+
+
+def expanded(layers: Iterable[Layer]) -> list[Layer]:
+    """The layers, with each composite's expansion in its place."""
+    return [each for layer in layers for each in layer.expansion or (layer,)]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from manylane.errors import ModelError
 from manylane.faults import blame
 from manylane.graph import Layer, Tensor, subgraphs
-from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS
+from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS, MAX_TENSOR_BYTES
 from manylane.operators.application import compute
 from manylane.operators.definition import OPERATORS
-from manylane.operators.traits import WINDOWED
+from manylane.operators.traits import DECODERS, WINDOWED
 
 
 class Allowance:
@@ -36,6 +36,8 @@ class Allowance:
         given = sum(tensor.array.nbytes for tensor in layer.operands)
         # Widening half-precision weights always fits.
         room = min(given * (2 if layer.op == "Cast" else 1) + growth, self._bytes)
+        if layer.op in DECODERS:
+            room = MAX_TENSOR_BYTES
         if sum(map(_expected_bytes, layer.outputs)) > room:
             return None
         if (operations := _operations(layer)) > self._operations:
@@ -46,11 +48,15 @@ class Allowance:
             results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
             if len(results) < len(layer.outputs):
                 raise ModelError(f"it has {len(layer.outputs)} outputs, and gives {len(results)}")
+        constants = [
+            Tensor.constant(r, t.name) for r, t in zip(results, layer.outputs, strict=True)
+        ]
+        if layer.op in DECODERS:
+            self.grant(constants)
+            return constants
         size = sum(result.nbytes for result in results)
         self._bytes -= size
-        if size > room:
-            return None
-        return [Tensor.constant(r, t.name) for r, t in zip(results, layer.outputs, strict=True)]
+        return constants if size <= room else None
 
 
 def is_foldable(layer: Layer) -> bool:

@@ -1,4 +1,4 @@
-"""Applying an operator: to tensors, which makes a layer, and to values, which computes."""
+"""Applying an operator: to tensors, which infers, and to values, which computes."""
 
 from __future__ import annotations
 
@@ -10,42 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from manylane.errors import ModelError, UnsupportedError
+from manylane.errors import ModelError
 from manylane.faults import blame
 from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
-from manylane.operators.signature import check_arguments
 
 _WIDEST_ELEMENT = 16
-
-
-def make_layer(
-    op: str,
-    inputs: Sequence[Tensor | None],
-    attributes: Mapping[str, Any] | None = None,
-    *,
-    outputs: int | Sequence[str] = 1,
-    name: str = "",
-    certain: bool = True,
-) -> Layer:
-    """A checked layer with new output tensors, whose types and shapes are inferred."""
-    if op not in OPERATORS:
-        raise UnsupportedError(f"operator {op}")
-    definition = OPERATORS[op]
-    names = [f"{name}:{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
-    if not names:
-        raise ModelError(f"{op} {name!r}: it has 0 outputs")
-    given = dict(attributes or {})
-    if "output_count" in definition.defaults:
-        given["output_count"] = len(names)
-    results = [Tensor(each, np.dtype(np.void)) for each in names]
-    layer = Layer(op, list(inputs), results, definition.defaults | given, name, (name,))
-    while layer.inputs and layer.inputs[-1] is None:
-        layer.inputs.pop()
-    check_arguments(layer, definition)
-    infer(layer, certain=certain)
-    return layer
 
 
 def infer(layer: Layer, *, certain: bool = True) -> None:
@@ -53,6 +24,10 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
 
     For a layer that is not `certain` to run, shapes that do not fit are left open, and fail later.
     """
+    if layer.expansion:
+        for each in layer.expansion:
+            infer(each, certain=certain)
+        return
     definition, count = OPERATORS[layer.op], len(layer.outputs)
     with blame(layer, ModelError):
         dtypes = definition.dtype(*layer.inputs, **layer.attributes)

@@ -84,6 +84,7 @@ class Operator:
     takes: the element types that each input may have. The last entry stands for all further ones.
     pure: False for operators that may neither be folded nor merged, such as random ones.
     traits: what passes and backends may assume of it.
+    is_composite: `compute` is an expansion, and takes the place of all rules. See `composite.py`.
     """
 
     name: str
@@ -96,6 +97,7 @@ class Operator:
     outline: ShapeRule | None = None
     takes: tuple[Elements, ...] = (ANYTHING,)
     traits: tuple[Trait, ...] = ()
+    is_composite: bool = False
 
     @cached_property
     def all_traits(self) -> set[Trait]:
@@ -103,7 +105,8 @@ class Operator:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.compute).parameters
+        parameters = list(inspect.signature(self.compute).parameters.items())
+        return dict(parameters[1:] if self.is_composite else parameters)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from manylane.operators.allowance import Allowance, is_foldable
 from manylane.operators.application import infer
 from manylane.operators.symbolic import evaluate_symbolically
 
-_SMALL = 128
+_SMALL = 256
 """Elements enough for axes, shapes and paddings. Anything larger is computed only on demand."""
 
 
@@ -61,6 +61,11 @@ class Foresight:
                 return None
         return self._value(tensor)
 
+    def constants(self, layer: Layer) -> list[Tensor] | None:
+        """The outputs of a layer of constants, if it is small enough to compute at once."""
+        small = all(map(_is_small, (*layer.operands, *layer.outputs)))
+        return self._allowance.fold(layer) if small else None
+
     def _value(self, tensor: Tensor) -> Array | None:
         return self._known.get(tensor, tensor).value
 
@@ -71,7 +76,7 @@ class Foresight:
 
     def _sharpen(self, layer: Layer) -> None:
         informed = layer
-        if any(tensor in self._known for tensor in layer.operands):
+        if any(x in self._known or x.symbolic is not None for x in layer.operands):
             infer(informed := self._informed(layer))
         elif layer.op in ("Shape", "Size") or all(x.value is not None for x in layer.operands):
             informed = self._informed(layer)
@@ -79,9 +84,7 @@ class Foresight:
             return
         for tensor, sharper in zip(layer.outputs, informed.outputs, strict=True):
             tensor.shape = tensor.shape if sharper.shape is None else sharper.shape
-        small = all(map(_is_small, (*informed.operands, *informed.outputs)))
-        constants = self._allowance.fold(informed) if small else None
-        results = constants or evaluate_symbolically(informed) or informed.outputs
+        results = self.constants(informed) or evaluate_symbolically(informed) or informed.outputs
         for tensor, result in zip(layer.outputs, results, strict=True):
             if result.value is not None or result.symbolic is not None:
                 self._known[tensor] = result

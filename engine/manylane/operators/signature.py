@@ -17,6 +17,10 @@ from manylane.graph.dims import Expr
 from manylane.operators.definition import Operator
 from manylane.operators.elements import family
 
+TYPE_ATTRIBUTES = {"dtype", "precision", "softmax_precision", "stash_type", "to"}
+TYPE_ATTRIBUTES |= {"output_datatype", "output_dtype", "output_type"}
+"""The attributes whose value is an element type."""
+
 _CLASSES: dict[Any, tuple[Any, str]] = {
     NoneType: (NoneType, "None"),
     bool: (Integral, "a boolean"),

@@ -30,6 +30,8 @@ SHAPE_READERS = Trait(BIT_EXACT)
 """It reads only shapes. The planner evaluates it, so a native backend needs no kernel."""
 QUANTIZERS = Trait()
 """It converts between real and stored numbers, by the scale and zero point that follow."""
+DECODERS = Trait()
+"""It unpacks weights. Folding computes it, however much they grow."""
 
 JUMPS = Trait()
 """From floats to floats, it can turn the last bit of an input into a step, or into NaN."""

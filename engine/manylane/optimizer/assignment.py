@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -25,16 +25,30 @@ class Fallback:
     to: str
 
 
-def assign(graph: Graph, backends: Sequence[Backend]) -> list[Fallback]:
-    """Sets `backend` on every layer, those of subgraphs too, and makes the substitutions."""
+def assign(
+    graph: Graph, backends: Sequence[Backend], expand: Callable[[Layer], list[Layer]]
+) -> list[Fallback]:
+    """Sets `backend` on every layer, those of subgraphs too, and makes the substitutions.
+
+    For a composite that no backend keeps, they are offered the layers that `expand` gives.
+    """
     assignment = _Assignment()
     for each in graph.walk():
         for layer in each.layers:
             layer.backend = None
         for backend in backends:
             assignment.offer(each, backend)
+        if any(layer.expansion and layer.backend is None for layer in each.layers):
+            assignment.expand_refused(each, expand)
+            for backend in backends:
+                assignment.offer(each, backend)
     assignment.check_complete([backend.name for backend in backends])
     return [Fallback(tuple(names), *cause) for cause, names in assignment.moved.items()]
+
+
+def supports(backend: Backend, layer: Layer) -> bool:
+    with _answering(backend):
+        return backend.supports(layer)
 
 
 class _Assignment:
@@ -59,6 +73,17 @@ class _Assignment:
         graph.layers = _without_dead(layers, graph.outputs)
         for idle in set(layers).difference(graph.layers):
             self.refused.pop(idle, None)
+
+    def expand_refused(self, graph: Graph, expand: Callable[[Layer], list[Layer]]) -> None:
+        layers = []
+        for layer in graph.layers:
+            if layer.expansion and layer.backend is None:
+                parts = expand(layer)
+                self.refused.update(dict.fromkeys(parts, self.refused.pop(layer)))
+                layers += parts
+            else:
+                layers.append(layer)
+        graph.layers = layers
 
     def check_complete(self, backends: Sequence[str]) -> None:
         by_reason: defaultdict[str, list[str]] = defaultdict(list)

@@ -9,10 +9,10 @@ import numpy as np
 from manylane.backends.interface import Backend
 from manylane.errors import ModelError, UsageError
 from manylane.faults import locating
-from manylane.graph import Graph
+from manylane.graph import Graph, Layer
 from manylane.optimizer.activations import recognise_activations
 from manylane.optimizer.affine import fold_scales_and_shifts
-from manylane.optimizer.assignment import Fallback, assign
+from manylane.optimizer.assignment import Fallback, assign, supports
 from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
@@ -61,18 +61,20 @@ def optimize(
 
     With `batched`, a graph whose rows cannot be shown to be independent is refused.
     """
-    run_passes(graph, input_shapes)
+    run_passes(graph, input_shapes, backends)
     if batched:
         with graph.profiler.phase("prove_rows_independent"):
             prove_rows_independent(graph)
     with graph.profiler.phase("assign_backends"):
-        return assign(graph, backends)
+        return assign(graph, backends, _optimized_expansion)
 
 
-def run_passes(graph: Graph, input_shapes: InputShapes | None = None) -> None:
-    """The part of `optimize` that is the same for all backends."""
+def run_passes(
+    graph: Graph, input_shapes: InputShapes | None = None, backends: Sequence[Backend] = ()
+) -> None:
+    """The part of `optimize` in which backends have no say but which composites stay whole."""
     with graph.profiler.phase("fold"):
-        _fold_for(graph, input_shapes)
+        _fold_for(graph, input_shapes, backends)
     for each_pass in _PASSES:
         with graph.profiler.phase(each_pass.__name__), np.errstate(all="ignore"):
             if each_pass in _APPROXIMATE:
@@ -82,11 +84,23 @@ def run_passes(graph: Graph, input_shapes: InputShapes | None = None) -> None:
     mark_exact(graph)
 
 
-def _fold_for(graph: Graph, input_shapes: InputShapes | None) -> None:
+def _optimized_expansion(composite: Layer) -> list[Layer]:
+    """For one that stayed whole for a backend which then did not keep it."""
+    inputs = [tensor for tensor in dict.fromkeys(composite.operands) if tensor.value is None]
+    graph = Graph(inputs, list(composite.outputs), list(composite.expansion))
+    run_passes(graph)
+    originals = dict(zip(graph.outputs, composite.outputs, strict=True))
+    for layer in graph.layers:
+        layer.substitute(originals)
+        layer.outputs = [originals.get(tensor, tensor) for tensor in layer.outputs]
+    return graph.layers
+
+
+def _fold_for(graph: Graph, input_shapes: InputShapes | None, backends: Sequence[Backend]) -> None:
     if input_shapes is not None:
         apply_input_shapes(graph, input_shapes)
     try:
-        fold(graph)
+        fold(graph, lambda layer: any(supports(backend, layer) for backend in backends))
     except ModelError as error:
         if not input_shapes:
             raise

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from manylane.errors import ModelError
-from manylane.graph import Graph, Layer, Tensor, subgraphs
+from manylane.graph import Graph, Layer, Tensor, expanded, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES
 from manylane.operators import infer
 from manylane.operators.allowance import Allowance
 from manylane.operators.flow.subgraphs import refresh_empty_scans
+from manylane.operators.foresight import Foresight
 from manylane.operators.symbolic import evaluate_symbolically
 from manylane.operators.traits import REPEATERS, WEIGHTED
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
@@ -18,18 +21,30 @@ _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""
 
 
-def fold(graph: Graph) -> None:
-    """Infers every shape anew, and folds as it goes, since each feeds the other. Subgraphs too."""
+def fold(graph: Graph, is_supported: Callable[[Layer], bool]) -> None:
+    """Infers every shape anew, and folds as it goes, since each feeds the other. Subgraphs too.
+
+    A composite gives way to its expansion unless it `is_supported`.
+    """
     allowance = Allowance()
-    allowance.grant(t for each in graph.walk() for layer in each.layers for t in layer.operands)
-    _Folding(graph, allowance, certain=True).run()
+    for each in graph.walk():
+        allowance.grant(tensor for layer in expanded(each.layers) for tensor in layer.operands)
+    _Folding(graph, allowance, is_supported, certain=True).run()
 
 
 class _Folding:
     """`certain` is false for a subgraph: it may never run, so what fails in it is no error yet."""
 
-    def __init__(self, graph: Graph, allowance: Allowance, *, certain: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        allowance: Allowance,
+        is_supported: Callable[[Layer], bool],
+        *,
+        certain: bool,
+    ) -> None:
         self._graph, self._allowance, self._certain = graph, allowance, certain
+        self._is_supported = is_supported
         self._integer_operands: set[Tensor] = set()
         self._weights: set[Tensor] = set()
         self._survey(graph)
@@ -45,24 +60,27 @@ class _Folding:
 
     def _survey(self, graph: Graph) -> None:
         self._integer_operands |= integer_operands(graph)
-        for layer in graph.layers:
+        for layer in expanded(graph.layers):
             if layer.op in WEIGHTED:
                 self._weights.update(layer.operands[1:])
 
     def _visit(self, rewriter: Rewriter, layer: Layer) -> Replacement:
+        if layer.expansion and not self._stays_whole(layer):
+            rewriter.sweep_next(layer.expansion)
+            return ()
         if layer.op == "If" and (condition := scalar(layer.input(0))) is not None:
             branch = layer.attributes["then_branch" if condition else "else_branch"]
             self._survey(branch)
             return rewriter.inline(branch, layer.operands[1:])
         for subgraph in subgraphs(layer).values():
             _describe_captures(subgraph, layer)
-            _Folding(subgraph, self._allowance, certain=False).run()
+            _Folding(subgraph, self._allowance, self._is_supported, certain=False).run()
         refresh_empty_scans(layer)
         if "captures" in layer.attributes:
             _drop_unread_captures(rewriter, layer)
         try:
             _infer_again(layer)
-            constants = self._compute(layer)
+            constants = None if layer.expansion else self._compute(layer)
         except ModelError:
             if self._certain:
                 raise
@@ -70,6 +88,9 @@ class _Folding:
                 tensor.shape = None
             return None
         return constants or self._simplify(rewriter, layer)
+
+    def _stays_whole(self, composite: Layer) -> bool:
+        return any(x.value is None for x in composite.operands) and self._is_supported(composite)
 
     def _compute(self, layer: Layer) -> list[Tensor] | None:
         if layer.op == "DequantizeLinear" and layer.output in self._integer_operands:
@@ -79,6 +100,13 @@ class _Folding:
 
 
 def _infer_again(layer: Layer) -> None:
+    if layer.expansion:
+        # Its layers are not folded, which would decode weights that the backend wants packed.
+        foresight = Foresight()
+        for each in layer.expansion:
+            infer(each)
+            foresight.note(each)
+        return
     if layer.op != "Dimensions":
         for tensor in layer.outputs:
             tensor.symbolic = None
@@ -90,13 +118,13 @@ def _describe_captures(subgraph: Graph, layer: Layer) -> None:
     count = layer.attributes.get("captures", 0)
     if not count:
         return
-    constants: dict[Tensor | None, Tensor] = {}
+    constants: dict[Tensor, Tensor] = {}
     for inner, outer in zip(subgraph.inputs[-count:], layer.operands[-count:], strict=True):
         inner.shape, inner.symbolic = outer.shape, outer.symbolic
         if outer.value is not None:
             constants[inner] = outer
     for each in subgraph.layers if constants else ():
-        each.inputs = [constants.get(tensor, tensor) for tensor in each.inputs]
+        each.substitute(constants)
     subgraph.outputs = [constants.get(tensor, tensor) for tensor in subgraph.outputs]
 
 

@@ -10,9 +10,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from manylane.graph import Array, Graph, Layer, Tensor, subgraphs
+from manylane.graph import Array, Graph, Layer, Tensor, expanded, subgraphs
 from manylane.operators.elements import FLOATS, family
-from manylane.operators.traits import JUMPS, MIXING, PRODUCTS, QUANTIZERS, SAMPLERS, SHAPE_READERS
+from manylane.operators.traits import (
+    DECODERS,
+    JUMPS,
+    MIXING,
+    PRODUCTS,
+    QUANTIZERS,
+    SAMPLERS,
+    SHAPE_READERS,
+)
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule
 
 _TRAINED_VALUES = 16
@@ -21,7 +29,7 @@ _SAMPLE = 4096
 
 def mark_exact(graph: Graph) -> None:
     """Sets `exact` on the outputs of all layers, those in subgraphs too."""
-    exact: set[Tensor] = set()
+    exact = {y for y in graph.outputs if y.exact}  # The graph may be a part of another.
     _trace(graph, exact, _noisy(graph, set()))
     for each in graph.walk():
         for layer in each.layers:
@@ -40,7 +48,7 @@ def approximate(rule: Rule) -> Rule:
 
 def _trace(graph: Graph, exact: set[Tensor], noisy: set[Tensor]) -> None:
     """Adds to `exact` what the graph's jumps depend on, and what its members already there do."""
-    for layer in reversed(graph.layers):
+    for layer in reversed(expanded(graph.layers)):
         if layer.op not in SHAPE_READERS:
             needed = _trace_into(layer, exact, noisy) if subgraphs(layer) else _needs(layer, exact)
             exact.update(x for x in needed if _holds_floats(x) and x not in noisy)
@@ -76,7 +84,7 @@ def _jumps(layer: Layer) -> bool:
 
 
 def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
-    for layer in graph.layers:
+    for layer in expanded(graph.layers):
         count = layer.attributes.get("captures", 0) if subgraphs(layer) else 0
         for body in subgraphs(layer).values():
             captured = zip(body.inputs[::-1], layer.operands[::-1][:count], strict=False)
@@ -88,7 +96,7 @@ def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
 
 
 def _gives_noise(layer: Layer, noisy: set[Tensor]) -> bool:
-    if layer.is_a(QUANTIZERS, "DynamicQuantizeLinear"):
+    if layer.is_a(QUANTIZERS, DECODERS, "DynamicQuantizeLinear"):
         return (x := layer.operand(0)) in noisy or (x.value is not None and _is_trained(x.value))
     if layer.op in SHAPE_READERS or _jumps(layer):
         return False

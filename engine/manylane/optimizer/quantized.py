@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.graph import Graph, Layer, Tensor, Unknown, expanded
 from manylane.operators.traits import RESHAPES, WEIGHTED
 from manylane.optimizer.axes import axis_of, permutation
 from manylane.optimizer.rewriter import Replacement, Rewriter, constant, scalar
@@ -19,7 +19,7 @@ def integer_operands(graph: Graph) -> set[Tensor]:
     """The tensors that a backend may want as the integers that they are dequantized from."""
     wanted: set[Tensor] = set()
     requantized: set[Tensor] = set()
-    for layer in reversed(graph.layers):
+    for layer in reversed(expanded(graph.layers)):
         if layer.op in WEIGHTED or (layer.op in _ARITHMETIC and layer.output in requantized):
             wanted.update(layer.operands)
         elif layer.op == "Gather" or (

@@ -15,6 +15,7 @@ from manylane.errors import ModelError
 from manylane.faults import locating
 from manylane.graph import Dim, Graph, Layer, Lineage, Tensor, Unknown, dims
 from manylane.operators import make_layer
+from manylane.operators.emitter import Emitter
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
 Rule: TypeAlias = Callable[["Rewriter", Layer], Replacement]
@@ -24,14 +25,16 @@ A rule looks only backwards: what comes before the layer has been rewritten alre
 """
 
 
-class Rewriter(Lineage):
+class Rewriter(Emitter, Lineage):
     """One sweep over one graph. Subgraphs are the caller's to visit.
 
     Readers are counted as the graph changes, and a layer goes as soon as nothing reads it. After
     a sweep, each of the graph's outputs has its old name and a layer of its own that writes it.
+    `layers` are those that were added for the `current` one.
     """
 
     def __init__(self, graph: Graph) -> None:
+        super().__init__()
         self.graph = graph
         self._waiting = graph.layers[::-1]
         self._kept: dict[Layer, None] = {}
@@ -40,20 +43,20 @@ class Rewriter(Lineage):
         self._readers = Counter(graph.outputs)
         self._readers.update(tensor for layer in graph.layers for tensor in layer.operands)
         self.current = Layer("", [], [])
-        self._added: list[Layer] = []
 
     def sweep(self, rule: Rule) -> None:
         while self._waiting:
             layer = self.current = self._waiting.pop()
-            layer.inputs = [tensor and self._resolve(tensor) for tensor in layer.inputs]
-            self._added = []
+            if replaced := {x: self._resolve(x) for x in layer.inputs if x in self._replaced}:
+                layer.substitute(replaced)
+            self.layers = []
             with locating(layer):
                 replacement = rule(self, layer) if self._is_needed(layer) else ()
             if replacement is None:
                 self._keep(layer)
             else:
                 self._replace(layer, replacement)
-            self._drop_idle(self._added)
+            self._drop_idle(self.layers)
         self._restore_outputs()
         self.graph.layers = list(self._kept)
 
@@ -79,10 +82,6 @@ class Rewriter(Lineage):
     def is_read(self, tensor: Tensor) -> bool:
         return self._readers[tensor] > 0
 
-    def add(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
-        """The output of a new layer, which stands for the one being rewritten."""
-        return self._add(op, inputs, attributes, 1, self.current).output
-
     def copy(self, layer: Layer, inputs: Sequence[Tensor | None], **changes: Any) -> list[Tensor]:
         """The outputs of a layer like `layer`, with other inputs or attributes."""
         attributes = layer.attributes | changes
@@ -91,16 +90,25 @@ class Rewriter(Lineage):
     def inline(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs of a subgraph whose layers are to be swept next."""
         self._replaced.update(zip(graph.inputs, inputs, strict=True))
-        for layer in reversed(graph.layers):
+        self.sweep_next(graph.layers)
+        return [self._resolve(tensor) for tensor in graph.outputs]
+
+    def sweep_next(self, layers: Sequence[Layer]) -> None:
+        for layer in reversed(layers):
             self._readers.update(map(self._resolve, layer.operands))
             self._waiting.append(layer)
-        return [self._resolve(tensor) for tensor in graph.outputs]
 
     def rewire(self, layer: Layer, inputs: Sequence[Tensor | None]) -> None:
         """Gives the layer being rewritten other inputs."""
         former, layer.inputs = layer.operands, list(inputs)
         self._readers.update(layer.operands)
         self._release(former)
+
+    def _emit(
+        self, op: str, inputs: list[Tensor | None], attributes: dict[str, Any], count: int
+    ) -> list[Tensor]:
+        """A new layer stands for the one being rewritten."""
+        return self._add(op, inputs, attributes, count, self.current).outputs
 
     def _add(
         self,
@@ -115,7 +123,7 @@ class Rewriter(Lineage):
         layer.sources = origin.sources
         self._readers.update(layer.operands)
         self._keep(layer)
-        self._added.append(layer)
+        self.layers.append(layer)
         return layer
 
     def _keep(self, layer: Layer) -> None:
@@ -137,11 +145,11 @@ class Rewriter(Lineage):
             self._readers[new] += self._readers.pop(old, 0)
             if new.shape is None:
                 new.shape = old.shape
-            if (producer := self.producer(new)) and producer in self._added:
+            if (producer := self.producer(new)) and producer in self.layers:
                 new.name, new.quantization = old.name, old.quantization
         absorbed = self._release(layer.operands)
-        if self._added:
-            heir = self._added[-1]
+        if self.layers:
+            heir = self.layers[-1]
             heir.sources = merged_sources([*reversed(absorbed), layer, heir])
 
     def _release(self, tensors: Iterable[Tensor]) -> list[Layer]:
@@ -168,15 +176,15 @@ class Rewriter(Lineage):
     def _restore_outputs(self) -> None:
         taken: set[Tensor] = set()
         # Read before any is renamed: one output may be replaced by another.
-        labels = [(tensor.name, tensor.quantization) for tensor in self.graph.outputs]
-        for slot, (name, quantization) in enumerate(labels):
+        labels = [(y.name, y.quantization, y.exact) for y in self.graph.outputs]
+        for slot, (name, quantization, exact) in enumerate(labels):
             new = self._resolve(self.graph.outputs[slot])
             if new in taken or not self.producer(new):
                 source, new = new, dataclasses.replace(new, value=None, symbolic=None)
                 self._keep(Layer("Identity", [source], [new], name=name))
             taken.add(new)
             self.graph.outputs[slot] = new
-            new.name, new.quantization = name, quantization
+            new.name, new.quantization, new.exact = name, quantization, exact
 
 
 _MAX_SOURCES = 64

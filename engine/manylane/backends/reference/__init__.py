@@ -18,7 +18,7 @@ class ReferenceBackend(Backend):
     name = "reference"
 
     def supports(self, layer: Layer) -> bool:
-        return layer.op in OPERATORS
+        return layer.op in OPERATORS and not layer.expansion
 
     def create_workload(
         self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]

@@ -13,8 +13,6 @@ from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, d
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Tensor, dims
-from manylane.operators import OPERATORS, Operator
-from manylane.operators.composite import COMPOSITES
 
 Opsets: TypeAlias = Mapping[str, int]
 
@@ -93,10 +91,6 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     variadic = proto.outputs[-1].option == defs.OpSchema.FormalParameterOption.Variadic
     kinds = [{name[:3] for name in each.types} for each in proto.inputs]
     return Schema(proto, types, kinds, variadic)
-
-
-def find_definition(op: str) -> Operator | None:
-    return COMPOSITES.get(op) or OPERATORS.get(op)
 
 
 def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:

@@ -104,7 +104,7 @@ def _batched_scan(node: Node, read: Importer) -> None:
     _scan(inner, read)
     captured = {tensor: replace(tensor) for tensor in filter(None, inner.inputs[len(rows) :])}
     inner.inputs[len(rows) :] = captured.values()
-    outputs = list(filter(None, inner.finish()))
+    outputs = inner.finish()
     empties = tuple(empty_scan(each, each.shape or ()) for each in outputs)
     node.become("Scan", *batches, num_scan_inputs=len(rows), empty_scans=empties)
     _close(node, body=Subgraph(Graph(rows, outputs, inner.layers), captured))

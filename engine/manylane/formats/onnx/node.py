@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
-from manylane.graph import Layer, Tensor
-from manylane.operators import make_layer
-from manylane.operators.composite import COMPOSITES, expand
-from manylane.operators.foresight import Foresight
+from manylane.graph import Tensor
+from manylane.operators.emitter import Emitter
 
 
-@dataclass
-class Node:
+@dataclass(eq=False, kw_only=True)
+class Node(Emitter):
     """A translation edits the node until it is a valid layer, and may `add` layers ahead of it.
 
     version: the opset of its domain.
-    layers: where its layers go.
-    certain: False inside a subgraph, which may be guarded against shapes that do not fit it.
     """
 
     op: str
     version: int
-    name: str
-    inputs: list[Tensor | None]
-    outputs: list[str]
-    attributes: dict[str, Any]
-    layers: list[Layer]
-    certain: bool
-    foresight: Foresight
+    inputs: list[Tensor | None] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
     def input(self, slot: int) -> Tensor | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
@@ -64,43 +55,13 @@ class Node:
             self.inputs += [None] * (slot + 1 - len(self.inputs))
             self.inputs[slot] = self.constant(self.attributes.pop(attribute), dtype)
 
-    def add(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
-        name = f"{self.name}/{op}_{len(self.layers)}"
-        return self._append(op, list(inputs), attributes, [name], name).output
-
     def become(self, op: str, *inputs: Tensor | None, **attributes: Any) -> None:
         self.op, self.inputs, self.attributes = op, list(inputs), attributes
 
-    def finish(self) -> Sequence[Tensor | None]:
-        """Makes the node's last layers. An output without a name is one that nothing reads."""
-        if self.op in COMPOSITES:
-            layers, tensors = expand(
-                self.op,
-                self.inputs,
-                self.attributes,
-                outputs=self.outputs,
-                foresight=self.foresight,
-                name=self.name,
-                certain=self.certain,
-            )
-            self.layers += layers
-            return tensors
+    def finish(self) -> list[Tensor]:
+        """Makes the node's last layer. An output without a name is one that nothing reads."""
         names = [each or f"{self.name}:{slot}" for slot, each in enumerate(self.outputs)]
-        return self._append(self.op, self.inputs, self.attributes, names, self.name).outputs
-
-    def _append(
-        self,
-        op: str,
-        inputs: list[Tensor | None],
-        attributes: dict[str, Any],
-        outputs: list[str],
-        name: str,
-    ) -> Layer:
-        layer = make_layer(op, inputs, attributes, outputs=outputs, name=name, certain=self.certain)
-        layer.sources = (self.name,)
-        self.layers.append(layer)
-        self.foresight.note(layer)
-        return layer
+        return self.write(self.op, self.inputs, self.attributes, names, self.name).outputs
 
     def __str__(self) -> str:
         return f"{self.op} {self.name!r}"

@@ -16,7 +16,6 @@ from manylane.formats.onnx.catalogue import (
     Opsets,
     bind,
     domain_of,
-    find_definition,
     find_schema,
     opset_of,
     qualified_name,
@@ -29,7 +28,8 @@ from manylane.formats.onnx.survey import check_limits
 from manylane.formats.onnx.upgrades import upgrades
 from manylane.formats.onnx.values import Decoder
 from manylane.graph import Array, Graph, Layer, Tensor
-from manylane.operators import make_layer
+from manylane.operators import OPERATORS
+from manylane.operators.emitter import Emitter
 from manylane.operators.foresight import Foresight
 
 _CONSTANT_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": object}
@@ -79,22 +79,10 @@ class Scope:
         return Graph(inputs, outputs, self.layers, str(proto.name))
 
     def _outputs(self, names: list[str]) -> list[Tensor]:
-        """Each output is written by a layer of this graph, and is no other output."""
-        unclaimed = {tensor for layer in self.layers for tensor in layer.outputs}
-        outputs = []
-        for name in names:
-            tensor = self._find(name)
-            if tensor is None:
-                raise ModelError("an output of the graph has no name")
-            if tensor in unclaimed:
-                unclaimed.remove(tensor)
-                tensor.name = name
-            else:
-                self.layers.append(make_layer("Identity", [tensor], outputs=[name], name=name))
-                self.model.foresight.note(self.layers[-1])
-                tensor = self.layers[-1].output
-            outputs.append(tensor)
-        return outputs
+        results = [tensor for name in names if (tensor := self._find(name))]
+        if len(results) < len(names):
+            raise ModelError("an output of the graph has no name")
+        return Emitter("", self.layers, self.model.foresight).own(results, names)
 
     def _define(self, name: str, tensor: Tensor | None) -> None:
         if name in self.tensors:
@@ -142,24 +130,14 @@ class Scope:
             schema.check_kinds(inputs)
         if op == "Constant":
             return [self._constant(proto)]
-        if not find_definition(op) and schema and schema.is_function:
+        if op not in OPERATORS and schema and schema.is_function:
             return self._inline(schema.function(proto, version, inputs), proto, name, inputs)
         outputs = [str(each) for each in proto.output]
         while len(outputs) > 1 and not outputs[-1] and not (schema and schema.variadic_outputs):
             outputs.pop()
         outputs = [each and self.prefix + each for each in outputs]
-        attributes = self._attributes(proto)
-        node = Node(
-            op,
-            version,
-            name,
-            inputs,
-            outputs,
-            attributes,
-            self.layers,
-            self.certain,
-            self.model.foresight,
-        )
+        node = Node(name, self.layers, self.model.foresight, self.certain, op=op, version=version)
+        node.inputs, node.outputs, node.attributes = inputs, outputs, self._attributes(proto)
         for step in steps:
             step(node)
         if op in CONTROL_FLOW:

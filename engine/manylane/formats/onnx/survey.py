@@ -12,16 +12,15 @@ from manylane.formats.onnx.catalogue import (
     Functions,
     Opsets,
     domain_of,
-    find_definition,
     find_schema,
     opset_of,
     qualified_name,
     read_opsets,
 )
 from manylane.formats.onnx.upgrades import upgrades
-from manylane.formats.onnx.values import TYPE_ATTRIBUTES
 from manylane.limits import MAX_LAYERS, MAX_NESTING
-from manylane.operators.signature import unsupported_attributes
+from manylane.operators import OPERATORS
+from manylane.operators.signature import TYPE_ATTRIBUTES, unsupported_attributes
 
 
 def survey(nodes: Iterable[NodeProto], opsets: Opsets, functions: Functions) -> None:
@@ -73,7 +72,7 @@ class _Surveyor:
 
 def _unsupported(node: NodeProto, version: int) -> Iterator[str]:
     op, domain = qualified_name(node), domain_of(node)
-    definition, schema = find_definition(op), find_schema(domain, str(node.op_type), version)
+    definition, schema = OPERATORS.get(op), find_schema(domain, str(node.op_type), version)
     translated = bool(upgrades(op, version))
     if not (definition or translated or op == "Constant" or (schema and schema.is_function)):
         yield f"operator {_printable(op)}"

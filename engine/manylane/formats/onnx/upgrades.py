@@ -79,6 +79,12 @@ def _scatter(node: Node) -> None:
     node.op = "ScatterElements"
 
 
+@upgrade("Gemm")
+def _gemm(node: Node) -> None:
+    if node.inputs and (a := node.operand(0)).shape is not None and a.rank != 2:
+        node.op = "BatchedGemm"
+
+
 @upgrade("Scan", before=9)
 def _scan(node: Node) -> None:
     """Its batch axis is dealt with along with its subgraph."""
@@ -134,9 +140,9 @@ def _group_normalization(node: Node) -> None:
     group_size = node.add("Div", node.add("Shape", x, start=1, end=2), groups)
     table = node.add("Concat", groups, group_size, axis=0)
     for slot in (1, 2):
-        column = node.add("Reshape", node.operand(slot), node.constant([-1, 1]))
+        column = node.add("Reshape", node.operand(slot), [-1, 1])
         spread = node.add("Expand", column, table)
-        node.inputs[slot] = node.add("Reshape", spread, node.constant([-1]))
+        node.inputs[slot] = node.add("Reshape", spread, [-1])
 
 
 @upgrade("Upsample")
@@ -149,8 +155,7 @@ def _upsample(node: Node) -> None:
     may_shrink = node.op == "Resize" and (factors is None or (factors < 1).any())
     if mode == "nearest" and may_shrink:
         # Positions were rounded up on axes that shrink, and down on axes that grow.
-        one = node.constant(1, np.float32)
-        shrinking, scales = node.add("Min", scales, one), node.add("Max", scales, one)
+        shrinking, scales = node.add("Min", scales, 1.0), node.add("Max", scales, 1.0)
         x = node.add("Resize", x, None, shrinking, nearest_mode="ceil", **settings)
     node.become("Resize", x, None, scales, nearest_mode="floor", **settings)
 

@@ -18,20 +18,7 @@ from manylane.graph import Array, DType, Kind, Tensor, dims
 from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
 from manylane.operators.arithmetic.casts import bit_width
-
-TYPE_ATTRIBUTES = frozenset(
-    {
-        "dtype",
-        "output_datatype",
-        "output_dtype",
-        "output_type",
-        "precision",
-        "softmax_precision",
-        "stash_type",
-        "to",
-    }
-)
-"""The attributes whose integer is the code of an element type, where 0 stands for "not given"."""
+from manylane.operators.signature import TYPE_ATTRIBUTES
 
 _LIST_TYPES = {
     "float_data": np.float32,
@@ -93,7 +80,7 @@ class Decoder:
     def attribute(self, attribute: AttributeProto) -> Any:
         """Graphs and types stay as they are, since only their operator knows what they mean."""
         match attribute.type:
-            case AttributeProto.INT if attribute.name in TYPE_ATTRIBUTES:
+            case AttributeProto.INT if attribute.name in TYPE_ATTRIBUTES:  # 0 is "not given"
                 return element_type(attribute.i) if attribute.i else None
             case AttributeProto.INT:
                 return attribute.i

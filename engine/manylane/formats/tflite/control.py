@@ -27,7 +27,7 @@ def if_(
         inner = emit.nested()
         parameters = [parameter(tensor) for tensor in inputs]
         for inside, outside in zip(parameters, inputs, strict=True):
-            emit.scope.foresight.note_same(inside, outside)
+            emit.foresight.note_same(inside, outside)
         return inner.finish(parameters, inner.inline(index, parameters))
 
     branches = {"then_branch": branch(then_index), "else_branch": branch(else_index)}
@@ -53,7 +53,7 @@ def while_(
         raise ModelError(f"its body must take and give {len(initial)} tensors")
     for slot, tensor in enumerate(carried):
         if step.inputs[slot] == step.outputs[slot]:  # as converters pass weights into a loop
-            emit.scope.foresight.note_same(tensor, initial[slot])
+            emit.foresight.note_same(tensor, initial[slot])
         else:  # its size may change from one iteration to the next
             tensor.shape = tensor.shape and tuple(unknown() for _ in tensor.shape)
     updated = inner.inline(body_index, carried)

@@ -9,32 +9,26 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError, UnsupportedError
-from manylane.faults import blame
 from manylane.formats.tflite.model import Model, Operation
 from manylane.formats.tflite.tensors import Declared, stored_zero
 from manylane.graph import Array, DType, Graph, Layer, Quantization, Tensor, Unknown
-from manylane.operators import OPERATORS, compute, make_layer
+from manylane.operators import emitter
 from manylane.operators.arguments import is_float, normalize_axis, require_integers
+from manylane.operators.emitter import Operand
 from manylane.operators.foresight import Foresight
-
-Operand: TypeAlias = Tensor | Array | Sequence[int] | float | None
-"""A list is a vector of int64. A number takes the element type of the last tensor beside it."""
 
 Translation: TypeAlias = Callable[..., Tensor | list[Tensor]]
 Decorated = TypeVar("Decorated", bound=Translation)
 
 TRANSLATIONS: dict[str, Translation] = {}
 END = int(np.iinfo(np.int64).max)
-
-_MAX_FOLDED_ELEMENTS = 256
-"""Enough for axes, shapes and paddings, which shape rules need at once. The rest can wait."""
 
 TANH = 4
 _TOO_LARGE = {4: (1 << 31) - 1, 8: 1 << 40}
@@ -61,24 +55,25 @@ class Scope:
     inline: Callable[[Scope, int, Sequence[Tensor]], list[Tensor]]
 
 
-@dataclass(slots=True)
-class Emitter:
-    """Writes the layers of one operator. `updates` holds its variable inputs' new values."""
+class Emitter(emitter.Emitter):
+    """Writes the layers of one operator. `updates` holds its variable inputs' new values.
 
-    scope: Scope
-    name: str
-    operation: Operation
-    outputs: list[Declared]
-    updates: dict[int, Tensor] = field(default_factory=dict)
+    Any number among a layer's inputs takes the element type of the last tensor beside it.
+    """
 
-    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> Tensor:
+    def __init__(self, scope: Scope, operation: Operation, outputs: list[Declared]) -> None:
+        name = outputs[0].name if outputs else operation.kind
+        super().__init__(name, scope.layers, scope.foresight)
+        self.scope, self.operation, self.outputs = scope, operation, outputs
+        self.updates: dict[int, Tensor] = {}
+
+    def __call__(self, op: str, /, *operands: Operand, **attributes: Any) -> Tensor:
         """An operator on real numbers."""
         real = [self.real(each) if isinstance(each, Tensor) else each for each in operands]
         return self.raw(op, *real, **attributes)
 
-    def raw(self, op: str, *operands: Operand, **attributes: Any) -> Tensor:
-        """An operator on the stored numbers, whatever they stand for."""
-        return self.several(op, 1, *operands, **attributes)[0]
+    raw = emitter.Emitter.add
+    """An operator on the stored numbers, whatever they stand for."""
 
     def move(self, op: str, x: Tensor, *operands: Operand, **attributes: Any) -> Tensor:
         """An operator that only moves the elements of `x`, so that they can stay integers."""
@@ -87,26 +82,9 @@ class Emitter:
             result.quantization = x.quantization
         return result
 
-    def several(self, op: str, count: int, *operands: Operand, **attributes: Any) -> list[Tensor]:
-        """`raw`, for an operator with `count` outputs."""
-        inputs = _tensors(operands)
-        if any(tensor and tensor.dtype == np.void for tensor in inputs):
-            raise UnsupportedError("a resource variable as an operand")
-        name = f"{self.name}/{op}_{len(self.scope.layers)}"
-        layer = make_layer(op, inputs, attributes, outputs=count, name=name)
-        layer.sources = (self.name,)
-        if _foldable(layer):
-            values = [tensor and tensor.value for tensor in layer.inputs]
-            with blame(layer, ModelError):
-                results = compute(OPERATORS[op], values, layer.attributes)
-            return [Tensor.constant(value, name) for value in results[:count]]
-        self.scope.layers.append(layer)
-        self.scope.foresight.note(layer)
-        return layer.outputs
-
     def settled(self, x: Tensor) -> Tensor:
         """`x` as a constant, if layers compute it from constants alone."""
-        if x.value is not None or (value := self.scope.foresight.value(x)) is None:
+        if x.value is not None or (value := self.foresight.value(x)) is None:
             return x
         return dataclasses.replace(x, shape=value.shape, value=value)
 
@@ -139,10 +117,10 @@ class Emitter:
     def nested(self) -> Emitter:
         """An emitter for a subgraph, which `finish` then gives."""
         scope = dataclasses.replace(self.scope, layers=[], variables=None)
-        return dataclasses.replace(self, scope=scope)
+        return Emitter(scope, self.operation, self.outputs)
 
     def finish(self, inputs: list[Tensor], results: Sequence[Tensor]) -> Graph:
-        return Graph(inputs, own_outputs(self.scope.layers, results), self.scope.layers, self.name)
+        return Graph(inputs, self.own(results, [x.name for x in results]), self.layers, self.name)
 
     def inline(self, subgraph: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Writes the layers of one of the file's subgraphs here, and gives its outputs."""
@@ -192,9 +170,6 @@ class Emitter:
         if activation not in (0, 1):
             raise UnsupportedError(f"fused activation number {activation}")
         return self("Relu", x) if activation else x
-
-    def cast(self, x: Tensor, dtype: DTypeLike = np.int64) -> Tensor:
-        return x if x.dtype == dtype else self.raw("Cast", x, to=np.dtype(dtype))
 
     def transpose(self, x: Tensor, *order: int) -> Tensor:
         """A constant is transposed as a view. Scales follow their axis."""
@@ -256,57 +231,30 @@ class Emitter:
         per_axis = {} if quantization.axis is None else {"axis": quantization.axis}
         return self.raw(op, x, scale, np.array(quantization.zero_point, dtype), **per_axis)
 
+    def _emit(
+        self, op: str, inputs: list[Tensor | None], attributes: dict[str, Any], count: int
+    ) -> list[Tensor]:
+        """Small constants are computed at once, since translations read axes and sizes."""
+        if any(tensor and tensor.dtype == np.void for tensor in inputs):
+            raise UnsupportedError("a resource variable as an operand")
+        outputs = super()._emit(op, inputs, attributes, count)
+        if op != "DequantizeLinear" and (constants := self.foresight.constants(self.layers[-1])):
+            self.layers.pop()
+            return constants
+        return outputs
+
+    def _number(self, number: float, beside: list[Tensor]) -> Array:
+        if not _holds(dtype := beside[-1].dtype, number):
+            raise ModelError(f"it needs the number {number}, and its input is {dtype}")
+        return np.array(number, dtype)
+
 
 def zero_of(x: Tensor) -> Array:
     """What stands for 0 among the elements that `Emitter.move` moves."""
     return stored_zero(x.dtype, x.quantization)
 
 
-def own_outputs(layers: list[Layer], results: Sequence[Tensor]) -> list[Tensor]:
-    """Gives each of a graph's results a tensor that a layer writes for it alone."""
-    unclaimed = {tensor for layer in layers for tensor in layer.outputs}
-    outputs = []
-    for result in results:
-        if result in unclaimed:
-            unclaimed.remove(result)
-            outputs.append(result)
-        else:
-            layers.append(copy := make_layer("Identity", [result], name=result.name))
-            copy.output.quantization = result.quantization
-            outputs.append(copy.output)
-    return outputs
-
-
-def _tensors(operands: Sequence[Operand]) -> list[Tensor | None]:
-    dtypes = [each.dtype for each in operands if isinstance(each, Tensor)]
-
-    def convert(operand: Operand) -> Tensor | None:
-        if operand is None or isinstance(operand, Tensor):
-            return operand
-        if isinstance(operand, np.ndarray):
-            return Tensor.constant(operand)
-        if isinstance(operand, Sequence):
-            return Tensor.constant(np.array(operand, np.int64))
-        if not _holds(dtypes[-1], operand):
-            raise ModelError(f"it needs the number {operand}, and its input is {dtypes[-1]}")
-        return Tensor.constant(np.array(operand, dtypes[-1]))
-
-    return [convert(operand) for operand in operands]
-
-
 def _holds(dtype: DType, number: float) -> bool:
     if dtype.kind in "iu":
         return number % 1 == 0 and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
     return is_float(dtype) or dtype.kind == "c"
-
-
-def _foldable(layer: Layer) -> bool:
-    """Quantized weights are never folded, and a subgraph may run for ever."""
-    if layer.op in ("DequantizeLinear", "If", "Loop", "Scan"):
-        return False
-    return all(tensor.value is not None for tensor in layer.operands) and all(
-        tensor.shape is not None
-        and isinstance(size := tensor.size, int)
-        and size <= _MAX_FOLDED_ELEMENTS
-        for tensor in (*layer.operands, *layer.outputs)
-    )

@@ -11,12 +11,13 @@ import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError, UsageError
 from manylane.faults import blame
-from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation, own_outputs
+from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation
 from manylane.formats.tflite.model import Model, Operation, Signature, Subgraph, pick
 from manylane.formats.tflite.tensors import Declared, declare, initial_value
 from manylane.graph import Graph, Tensor, Unknown
 from manylane.graph.dims import symbol, unknown
 from manylane.limits import MAX_LAYERS, MAX_NESTING
+from manylane.operators import emitter
 from manylane.operators.foresight import Foresight
 
 _OPERANDS_PER_LAYER = 8
@@ -96,9 +97,8 @@ class Translator:
                 graph.aliases[declared.name] = name
         self._run(frame)
         outputs = _public_names(frame, subgraph.outputs, signature.outputs)
-        graph.outputs = own_outputs(graph.layers, [frame.read(i) for i in outputs.values()])
-        for name, tensor in zip(outputs, graph.outputs, strict=True):
-            tensor.name = name
+        results = [frame.read(index) for index in outputs.values()]
+        graph.outputs = emitter.Emitter(layers=graph.layers).own(results, list(outputs))
         if not graph.outputs:
             raise ModelError("the model has no outputs")
         if any(tensor.dtype == np.void for tensor in graph.inputs + graph.outputs):
@@ -140,7 +140,7 @@ def _translate(frame: Frame, operation: Operation) -> None:
     if operation.kind not in TRANSLATIONS:
         raise UnsupportedError
     outputs = [frame.declared(index) for index in operation.outputs]
-    emit = Emitter(frame.scope, outputs[0].name if outputs else operation.kind, operation, outputs)
+    emit = Emitter(frame.scope, operation, outputs)
     with blame(f"{operation.kind} {emit.name!r}", ModelError), np.errstate(all="ignore"):
         _check_operands(operation)
         inputs = [None if index == -1 else frame.read(index) for index in operation.inputs]

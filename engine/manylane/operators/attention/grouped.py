@@ -19,7 +19,8 @@ from manylane.operators.attention.standard import (
     score,
     split_heads,
 )
-from manylane.operators.composite import Emitter, Flag, Results, composite, refuse
+from manylane.operators.composite import Flag, Results, composite, refuse
+from manylane.operators.emitter import Emitter
 from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, expect_together
 
 
@@ -79,7 +80,7 @@ def group_query_attention(
     if key is None or value is None:
         heads = [num_heads, kv_num_heads, kv_num_heads]
         joined = split_heads(emit, query, sum(heads))
-        query, key, value = emit.several(3, "Split", joined, heads, axis=1)
+        query, key, value = emit.several("Split", 3, joined, heads, axis=1)
     else:
         query = split_heads(emit, query, num_heads)
         key, value = split_heads(emit, key, kv_num_heads), split_heads(emit, value, kv_num_heads)

@@ -20,7 +20,8 @@ from manylane.operators.attention.standard import (
     score,
     split_heads,
 )
-from manylane.operators.composite import Emitter, Flag, Results, composite, refuse
+from manylane.operators.composite import Flag, Results, composite, refuse
+from manylane.operators.emitter import Emitter
 from manylane.operators.operands import expect_rank, expect_together
 from manylane.operators.quantized.wrapped import matmul_integer_to_float
 
@@ -54,7 +55,7 @@ def _padding_bias(emit: Emitter, mask: Tensor | None, key: Tensor, penalty: floa
 
 def _unpacked(emit: Emitter, packed: Tensor, count: int) -> list[Tensor]:
     """[batch, length, heads, count, head size] to `count` of [batch, length, hidden]."""
-    parts = emit.several(count, "Split", packed, [1] * count, axis=3)
+    parts = emit.several("Split", count, packed, [1] * count, axis=3)
     expect_rank(packed, "a packed input", 5)
     return [emit("Reshape", part, [0, 0, -1]) for part in parts]
 
@@ -87,7 +88,7 @@ def multi_head_attention(
     if bias is not None:
         width = emit("Shape", query, start=-1)
         rest = emit("Sub", emit("Shape", bias), emit("Add", width, width))
-        biases = emit.several(3, "Split", bias, emit("Concat", width, width, rest, axis=0))
+        biases = emit.several("Split", 3, bias, emit("Concat", width, width, rest, axis=0))
         # Keys and values that come split into heads were projected earlier, bias and all.
         query, key, value = (
             x if len(x.shape or ()) == 4 else emit("Add", x, part)
@@ -99,7 +100,7 @@ def multi_head_attention(
         # The last query is the newest token, and sees all the keys, however many they are.
         is_last = emit("Equal", emit("Add", emit.indices(query, 2), 1), emit.length(query, 2))
         leap = emit("Where", is_last, emit.length(key, 2), 0)
-        offset = emit.add(emit("Unsqueeze", leap, [1]), offset)
+        offset = emit.plus(emit("Unsqueeze", leap, [1]), offset)
     key, value = after(emit, past_key, key), after(emit, past_value, value)
     causal = band_bias(emit, query, key, offset, -1, 0 if unidirectional else -1)
     padding = _padding_bias(emit, mask, key, mask_filter_value)
@@ -121,7 +122,7 @@ def _self_attention(
     y, *cache, _ = multi_head_attention(
         emit, query, key, value, None, mask, attention_bias, past_key, past_value, **attributes
     )
-    if not emit.wants(1):
+    if emit.output_count == 1:
         return (y,)
     return y, emit("Concat", *(emit("Unsqueeze", part, [0]) for part in cache), axis=0)
 
@@ -151,10 +152,10 @@ def packed_attention(
     third = emit("Div", emit("Shape", weights, start=1), 3)
     sizes = qkv_hidden_sizes or emit("Concat", third, third, third, axis=0)
     # Splitting the weights, which are constant, saves splitting the product at every run.
-    matrices = emit.several(3, "Split", weights, sizes, axis=1)
-    biases = [None] * 3 if bias is None else emit.several(3, "Split", bias, sizes)
+    matrices = emit.several("Split", 3, weights, sizes, axis=1)
+    biases = [None] * 3 if bias is None else emit.several("Split", 3, bias, sizes)
     projections = [
-        emit.add(emit("MatMul", x, matrix), part)
+        emit.plus(emit("MatMul", x, matrix), part)
         for matrix, part in zip(matrices, biases, strict=True)
     ]
     return _self_attention(
@@ -195,7 +196,7 @@ def quantized_attention(
     )
     return _self_attention(
         emit,
-        emit.several(3, "Split", joined, axis=-1, num_outputs=3),
+        emit.several("Split", 3, joined, axis=-1, num_outputs=3),
         mask,
         past,
         None,

@@ -14,7 +14,8 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.composite import Results, composite
+from manylane.operators.emitter import Emitter
 from manylane.operators.operands import (
     divide_evenly,
     expect_positive,
@@ -108,7 +109,7 @@ def score(
     # The biases are summed first, since they are smaller than the scores.
     given = [bias for bias in biases if bias is not None]
     return Scores(
-        raw, capped, emit.add(capped, functools.reduce(emit.add, given) if given else None)
+        raw, capped, emit.plus(capped, functools.reduce(emit.plus, given) if given else None)
     )
 
 
@@ -122,7 +123,7 @@ def band_bias(
     """Lets query i see keys `offset + i - left` to `offset + i + right`. -1 is no bound."""
     if left < 0 and right < 0:
         return None
-    here = emit.add(emit("Unsqueeze", emit.indices(query, 2), [1]), offset)
+    here = emit.plus(emit("Unsqueeze", emit.indices(query, 2), [1]), offset)
     ahead = emit("Sub", emit.indices(key, 2), here)
     bounds = [emit("LessOrEqual", ahead, right)] if right >= 0 else []
     bounds += [emit("GreaterOrEqual", ahead, -left)] if left >= 0 else []

@@ -21,8 +21,9 @@ from manylane.operators.classical.predictors import (
     transformed,
     two_sided,
 )
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.composite import Results, composite
 from manylane.operators.definition import operator
+from manylane.operators.emitter import Emitter
 from manylane.operators.operands import (
     divide_evenly,
     expect_positive,

@@ -21,8 +21,9 @@ from manylane.operators.classical.predictors import (
     transformed,
     two_sided,
 )
-from manylane.operators.composite import Emitter, Results, composite, integers
+from manylane.operators.composite import Results, composite
 from manylane.operators.elements import FLOATS, INTEGERS, family
+from manylane.operators.emitter import Emitter, integers
 
 
 @composite("ai.onnx.ml.TreeEnsemble")

@@ -11,7 +11,8 @@ from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
 from manylane.limits import MAX_WINDOW
 from manylane.operators.arguments import normalize_axis, require_integers
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.composite import Results, composite
+from manylane.operators.emitter import Emitter
 from manylane.operators.movement.creation import FLOAT32
 from manylane.operators.operands import (
     expect_positive,
@@ -51,7 +52,7 @@ def bias_gelu(emit: Emitter, x: Tensor, bias: Tensor) -> Tensor:
 
 @composite("com.microsoft.FastGelu")
 def fast_gelu(emit: Emitter, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return emit("Gelu", emit.add(x, bias), approximate="tanh")
+    return emit("Gelu", emit.plus(x, bias), approximate="tanh")
 
 
 @composite("com.microsoft.QuickGelu")
@@ -77,7 +78,7 @@ def fused_conv(
     strides: Ints = None,
 ) -> Tensor:
     sliding = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    y = emit.add(
+    y = emit.plus(
         emit("Conv", x, weights, bias, group=group, kernel_shape=kernel_shape, **sliding), residual
     )
     if len(activation_params) > 2:
@@ -88,8 +89,8 @@ def fused_conv(
     return emit(activation, y, **parameters) if activation else y
 
 
-@composite("Gemm")
-def gemm(
+@composite("BatchedGemm")
+def batched_gemm(
     emit: Emitter,
     a: Tensor,
     b: Tensor,
@@ -100,9 +101,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    """ONNX lets A have any rank. In a graph, Gemm is always a product of two matrices."""
-    if a.shape is None or a.rank == 2:
-        return emit("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    """ONNX lets A have any rank, whereas in a graph Gemm is always a product of two matrices."""
     expect_rank(b, "B", 2)
     y = fused_matmul(emit, a, b, alpha=alpha, transA=transA, transB=transB)
     return y if c is None or beta == 0 else emit("Add", y, emit.scale(c, beta))
@@ -130,7 +129,8 @@ def fused_gemm(
     return emit(activation, y, **parameters) if activation else y
 
 
-@composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+@composite("com.microsoft.FusedMatMul")
+@composite("com.microsoft.TransposeMatMul")
 def fused_matmul(
     emit: Emitter,
     a: Tensor,
@@ -231,7 +231,7 @@ def simplified_layer_norm(
     stash_type: DType = FLOAT32,
 ) -> Results:
     y = emit("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
-    if not emit.wants(1):
+    if emit.output_count == 1:
         return (y,)
     return y, _inverse_rms(emit, emit.cast(x, stash_type), axis, epsilon)
 
@@ -254,10 +254,10 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> Results:
     # The bias is added first, so that it fuses into the matrix product that made `x`.
-    total = emit("Add", emit.add(x, bias), skip)
-    count = 3 if emit.wants(1) or emit.wants(2) else 1
-    normalized = emit.several(count, "LayerNormalization", total, scale, shift, epsilon=epsilon)
-    return *normalized, *[None] * (3 - count), total
+    total = emit("Add", emit.plus(x, bias), skip)
+    count = min(emit.output_count, 3)
+    normalized = emit.several("LayerNormalization", count, total, scale, shift, epsilon=epsilon)
+    return *normalized, total
 
 
 @composite("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -270,10 +270,10 @@ def skip_rms_norm(
     *,
     epsilon: float = 1e-12,
 ) -> Results:
-    total = emit("Add", emit.add(x, bias), skip)
+    total = emit("Add", emit.plus(x, bias), skip)
     y = emit("RMSNormalization", total, scale, epsilon=epsilon)
-    if not (emit.wants(1) or emit.wants(2)):
-        return y, None, None, total
+    if emit.output_count == 1:
+        return (y,)
     inverse = _inverse_rms(emit, emit.cast(total, np.float32), -1, epsilon)
     return y, emit("ConstantOfShape", emit("Shape", inverse)), inverse, total
 

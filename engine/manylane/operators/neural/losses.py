@@ -9,9 +9,10 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
-from manylane.operators.composite import Emitter, Results, composite
+from manylane.operators.composite import Results, composite
 from manylane.operators.definition import operator
 from manylane.operators.elements import FLOATS, INTEGERS
+from manylane.operators.emitter import Emitter
 from manylane.operators.operands import expect_shape, float_type, split_channels
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]

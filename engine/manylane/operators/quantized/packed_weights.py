@@ -20,8 +20,9 @@ from manylane.operators.arguments import (
     with_dim,
 )
 from manylane.operators.classical.predictors import probit
-from manylane.operators.composite import Emitter, Flag, Results, composite, slots
+from manylane.operators.composite import Flag, Results, composite, slots
 from manylane.operators.definition import operator
+from manylane.operators.emitter import Emitter
 from manylane.operators.neural.recurrent import Direction, Floats
 from manylane.operators.operands import (
     divide_evenly,
@@ -31,6 +32,7 @@ from manylane.operators.operands import (
     expect_stretches,
     float_type,
 )
+from manylane.operators.traits import DECODERS
 
 Bits: TypeAlias = Literal[2, 4, 8]
 
@@ -87,7 +89,7 @@ def n_bits_type(
     return _type_of_scales(packed, scales)
 
 
-@operator("UnpackNBits", shape=n_bits_shape, dtype=n_bits_type)
+@operator("UnpackNBits", shape=n_bits_shape, dtype=n_bits_type, traits=(DECODERS,))
 def unpack_n_bits(
     packed: Array,
     scales: Array,
@@ -133,8 +135,8 @@ def matmul_n_bits(
     if 0 in (packed.shape or ()):
         raise UnsupportedError("MatMulNBits with an empty B, which stands for no projection")
     sizes = {"K": K, "N": N, "block_size": block_size, "bits": bits}
-    weights = emit.decoded("UnpackNBits", packed, scales, zeros, blocks, **sizes)
-    return emit.add(emit("MatMul", x, emit.cast(weights, x.dtype)), bias)
+    weights = emit("UnpackNBits", packed, scales, zeros, blocks, **sizes)
+    return emit.plus(emit("MatMul", x, emit.cast(weights, x.dtype)), bias)
 
 
 def bnb4_shape(
@@ -146,7 +148,7 @@ def bnb4_shape(
     return K, N
 
 
-@operator("UnpackBnb4", shape=bnb4_shape, dtype=_type_of_scales)
+@operator("UnpackBnb4", shape=bnb4_shape, dtype=_type_of_scales, traits=(DECODERS,))
 def unpack_bnb4(
     packed: Array, maxima: Array, *, K: int, N: int, block_size: int, quant_type: Flag
 ) -> Array:
@@ -178,7 +180,7 @@ def matmul_bnb4(
     transB: Literal[1] = 1,
 ) -> Tensor:
     sizes = {"K": K, "N": N, "block_size": block_size}
-    weights = emit.decoded("UnpackBnb4", packed, maxima, quant_type=quant_type, **sizes)
+    weights = emit("UnpackBnb4", packed, maxima, quant_type=quant_type, **sizes)
     return emit("MatMul", x, emit.cast(weights, x.dtype))
 
 
@@ -212,7 +214,7 @@ def table_type(table: Tensor, scales: Tensor, zeros: Tensor | None = None, **_: 
     return float_type(scales)
 
 
-@operator("UnpackTable", shape=table_shape, dtype=table_type)
+@operator("UnpackTable", shape=table_shape, dtype=table_type, traits=(DECODERS,))
 def unpack_table(
     table: Array,
     scales: Array,
@@ -252,7 +254,7 @@ def gather_block_quantized(
     """Unlike Gather, this gives zeros for an index that is out of range."""
     require_integers(indices)
     sizes = {"axis": quantize_axis, "bits": bits, "block_size": block_size}
-    table = emit.decoded("UnpackTable", table, scales, zeros, **sizes)
+    table = emit("UnpackTable", table, scales, zeros, **sizes)
     indices, length = emit.cast(indices, np.int64), emit.length(table, gather_axis)
     nearest = emit("Min", emit("Max", indices, emit("Neg", length)), emit("Sub", length, 1))
     inside = emit("Equal", nearest, indices)
@@ -286,8 +288,8 @@ def dynamic_quantize_lstm(
         return emit("Mul", emit("Sub", rows, emit.cast(zero, np.float32)), scale)
 
     outputs = emit.several(
-        3,
         "RoundingLSTM",
+        3,
         x,
         decoded(w, w_scale, w_zero),
         decoded(r, r_scale, r_zero),

@@ -9,7 +9,8 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Tensor
-from manylane.operators.composite import Emitter, Results, composite, slots
+from manylane.operators.composite import Results, composite, slots
+from manylane.operators.emitter import Emitter
 from manylane.operators.neural.fused import embed_layer_norm
 from manylane.operators.operands import expect_together
 from manylane.operators.spatial.windows import AutoPad, Ints
@@ -69,7 +70,8 @@ def dequantize(
     return emit("DequantizeLinear", x, scale, zero, axis=axis)
 
 
-@composite("QLinearConv", "com.microsoft.QLinearConv")
+@composite("QLinearConv")
+@composite("com.microsoft.QLinearConv")
 def qlinear_conv(
     emit: Emitter,
     x: Tensor,
@@ -294,7 +296,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     sums = emit.cast(emit("MatMulInteger", a, b, a_zero, b_zero), np.float32)
     scale = emit("Mul", emit.cast(a_scale, np.float32), emit.cast(b_scale, np.float32))
-    return emit.add(emit.cast(emit("Mul", sums, scale), a_scale.dtype), bias)
+    return emit.plus(emit.cast(emit("Mul", sums, scale), a_scale.dtype), bias)
 
 
 @composite("com.microsoft.DynamicQuantizeMatMul")
@@ -306,5 +308,5 @@ def dynamic_quantize_matmul(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    a, a_scale, a_zero = emit.several(3, "DynamicQuantizeLinear", x)
+    a, a_scale, a_zero = emit.several("DynamicQuantizeLinear", 3, x)
     return matmul_integer_to_float(emit, a, b, a_scale, b_scale, a_zero, b_zero, bias)
