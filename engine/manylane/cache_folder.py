@@ -4,7 +4,8 @@
   does no harm to a process that has it open or mapped.
 - A folder that other users could write is not used, since entries are code or steer it.
 - A disk that is full or read-only raises nothing: the entry is just not there next time.
-- Entries stay within the limit: the least recently used go first. No other file is touched.
+- Entries stay within the limit, or a 64th more for each process that is writing: the least recently
+  used go first. No other file is touched.
 
 Whether an entry's content is sound is for its reader to check.
 """
@@ -20,13 +21,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+Pieces: TypeAlias = Sequence[bytes | memoryview]
 
 _DRAFT = "-draft"
 _SECONDS_TO_LOCK = 60
 
 
-@dataclass(frozen=True)
+@dataclass
 class CacheFolder:
     """`kind` ends the names of its files. Only their owner can read `private` entries."""
 
@@ -34,10 +37,12 @@ class CacheFolder:
     kind: str
     limit: int
     private: bool = False
+    _allowance: int = 0
+    """The bytes that may be written before the next pruning, which has to list every entry."""
 
     def open(self, name: str) -> BinaryIO | None:
         """Counts as a use of the entry."""
-        path = self.path / f"{name}{self._suffix}"
+        path = self._place(name)
         with suppress(OSError):
             if self._is_trusted() and path.is_file():
                 with suppress(OSError):
@@ -45,14 +50,24 @@ class CacheFolder:
                 return path.open("rb")
         return None
 
-    def write(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
+    def write(self, name: str, pieces: Pieces, *, replace: bool = True) -> None:
         nbytes = sum(memoryview(piece).nbytes for piece in pieces)
         with suppress(OSError):
             self.path.mkdir(0o700 if self.private else 0o755, parents=True, exist_ok=True)
             if self._is_trusted() and nbytes <= self.limit:
-                self._prune(self.limit - nbytes)
-                self._publish(name, pieces)
-                self._prune(self.limit)  # others may have written meanwhile
+                self._allowance -= nbytes
+                if self._allowance < 0:
+                    self._prune(self.limit - nbytes)
+                    self._allowance = self.limit // 64
+                self._publish(self._place(name), pieces, replace)
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            if self._is_trusted():
+                self._place(name).unlink()
+
+    def _place(self, name: str) -> Path:
+        return self.path / f"{name}{self._suffix}"
 
     @property
     def _suffix(self) -> str:
@@ -64,7 +79,7 @@ class CacheFolder:
         strangers = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
         return status.st_uid in (0, os.geteuid()) and not status.st_mode & strangers
 
-    def _publish(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
+    def _publish(self, path: Path, pieces: Pieces, replace: bool) -> None:
         draft = self.path / f".{os.urandom(8).hex()}{self._suffix}{_DRAFT}"
         try:
             with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -73,7 +88,8 @@ class CacheFolder:
                     draft.chmod(0o644)  # an image may be warmed by one user and run by another
                 file.writelines(pieces)
                 file.flush()
-                draft.replace(self.path / f"{name}{self._suffix}")
+                if replace or not path.exists():
+                    draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import onnx
 import pytest
 
-from manylane.formats import fetch
 from manylane.formats.outline import outline
 from manylane.profiling.text import printable
+from manylane.sources import fetch
 from tests import zoo
 from tests.profiling.helpers import HOSTILE, small_model
 

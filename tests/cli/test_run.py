@@ -155,3 +155,11 @@ def test_a_bug_is_called_one(manylane, monkeypatch, command):
     monkeypatch.setattr("manylane.optimizer.driver.fold", lambda _: {}["oops"])
     result = manylane(f"{command} small.onnx")
     assert result.code == 1 and "Internal error" in result.err and "KeyError: 'oops'" in result.err
+
+
+def test_warm_fills_the_network_cache_that_run_reads(manylane, tmp_path):
+    assert manylane(f"warm small.onnx --network-cache {tmp_path}/networks").code == 0
+    [entry] = (tmp_path / "networks").iterdir()
+    written = entry.stat().st_ino
+    assert manylane(f"run small.onnx --network-cache {tmp_path}/networks").code == 0
+    assert [each.stat().st_ino for each in (tmp_path / "networks").iterdir()] == [written]

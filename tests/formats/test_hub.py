@@ -9,8 +9,9 @@ import pytest
 from huggingface_hub import constants
 
 from manylane import ModelError, UsageError
-from manylane.formats import fetch, read_model
+from manylane.formats import read_model
 from manylane.serving.folder import find_models
+from manylane.sources import fetch
 from tests.formats.test_sources import assert_loads, save_external
 
 COMMIT = "c" * 40

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from manylane import ModelError, UnsupportedError, UsageError
-from manylane.formats import fetch, fingerprint, read_model
+from manylane.formats import read_model
+from manylane.sources import digest, fetch
 from tests.formats.helpers import floats, model
 
 WEIGHTS = floats(3000)
@@ -77,13 +78,8 @@ def test_a_fetched_model_and_its_digest_outlive_the_file(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(DATA)
     fetched = fetch(path)
     path.write_bytes(model(TEXT, w=-WEIGHTS).SerializeToString())
-    assert fetched.digest == fingerprint(DATA) != fingerprint(path)
+    assert digest(fetched.content) == digest(DATA) != digest(path) == digest(path.read_bytes())
     assert_loads(fetched)
-
-
-def test_only_self_contained_models_have_a_fingerprint(tmp_path):
-    assert fingerprint(save_external(tmp_path)) is None
-    assert fingerprint(read_model(DATA)) is None
 
 
 @pytest.mark.parametrize(

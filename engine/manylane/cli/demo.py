@@ -87,11 +87,12 @@ def _tokenizer() -> Tokenize:
         raise ml.UsageError(f"the demo needs the extra `hub`: {advice}")
     from tokenizers import Tokenizer
 
-    from manylane.formats.hub import download
+    from manylane.sources.files import read_file
+    from manylane.sources.hub import download
 
     download(MODEL)  # Now, so that its progress bar has the terminal to itself.
-    content, _ = download(f"hf://{REPOSITORY}/tokenizer.json")
-    tokenizer = Tokenizer.from_str(content.decode()).compile()
+    file, _ = download(f"hf://{REPOSITORY}/tokenizer.json")
+    tokenizer = Tokenizer.from_str(read_file(file).decode()).compile()
 
     def tokenize(text: str) -> Mapping[str, Array]:
         ids = np.array([tokenizer.encode(text, padding=None).ids], np.int64)

@@ -74,9 +74,10 @@ class Inspection:
     def load(self, backend_names: Sequence[str], precision: str, signature: str | None) -> None:
         from manylane.assembly import assemble
         from manylane.backends.registry import create_backends
-        from manylane.formats import fetch, read_model
+        from manylane.formats import read_model
         from manylane.formats.outline import outline
         from manylane.optimizer import optimize
+        from manylane.sources import fetch
         from manylane.vm import Program
 
         backends = create_backends(backend_names, precision)

@@ -21,6 +21,9 @@ Signature = Annotated[str | None, typer.Option(help="Which signature of a TFLite
 Threads = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Cores to use. By default, all.")
 ]
+NetworkCache = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Keep compiled networks there, for next time.")
+]
 Top = Annotated[int, typer.Option(metavar="N", min=1, help="Rows to show in each table.")]
 Log = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the log events there, as JSON lines.")

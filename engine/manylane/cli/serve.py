@@ -28,6 +28,7 @@ def serve(
     memory_budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For weights and runs, such as 2GiB.")
     ] = None,
+    network_cache: options.NetworkCache = None,
     max_pending: Annotated[
         int, typer.Option(metavar="N", min=1, help="A tenant's requests under way; more get 429.")
     ] = DEFAULT_HTTP_PENDING,
@@ -51,7 +52,12 @@ def serve(
     budget = None if memory_budget is None else _parse_size("--memory-budget", memory_budget)
     with ExitStack() as stack:
         file = stack.enter_context(log.open("a", encoding="utf-8")) if log else sys.stderr
-        runtime = ml.Runtime(threads=threads, memory_budget=budget, logger=_json_logger(file))
+        runtime = ml.Runtime(
+            threads=threads,
+            memory_budget=budget,
+            logger=_json_logger(file),
+            network_cache=network_cache,
+        )
         app = create_app(
             folder,
             runtime=stack.enter_context(runtime),

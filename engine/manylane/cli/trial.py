@@ -29,6 +29,7 @@ class Settings:
     iterations: int
     concurrency: int
     threads: int | None
+    network_cache: Path | None
     backends: Sequence[str]
     precision: str
     signature: str | None
@@ -47,7 +48,8 @@ async def run_models(models: Sequence[str], settings: Settings, sink: Sink) -> l
     if settings.output is not None and settings.output.suffix.lower() == ".npy":
         raise ml.UsageError("outputs are saved by name, so --output is an .npz file or a folder")
     trials = [Trial(model, name, settings) for name, model in _by_name(models).items()]
-    async with ml.Runtime(threads=settings.threads, logger=sink) as runtime:
+    threads, cache = settings.threads, settings.network_cache
+    async with ml.Runtime(threads=threads, logger=sink, network_cache=cache) as runtime:
         for trial in trials:
             with terminal.working_on(f"Loading {trial.name}"):
                 await trial.load(runtime)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from manylane.errors import ModelError, UnsupportedError
-from manylane.formats.sources import Fetched
 from manylane.graph import TensorInfo
+from manylane.sources import Fetched
 
 
 class Outline(NamedTuple):

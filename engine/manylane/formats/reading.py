@@ -6,12 +6,12 @@ from manylane.errors import ModelError, UsageError
 from manylane.faults import locating
 from manylane.formats.copying import copy_graph
 from manylane.formats.mistakes import mistake
-from manylane.formats.sources import Fetched, Source, fetch
 from manylane.graph import Graph
 from manylane.profiling.profiler import Profiler
+from manylane.sources import Fetched, Source, fetch
 
 
-def read_model(source: Source, *, signature: str | None = None) -> Graph:
+def read_model(source: Source | Fetched, *, signature: str | None = None) -> Graph:
     """A new graph, with a new profiler. Later changes to `source` do not reach it."""
     profiler = Profiler()
     with profiler.phase("parse"), locating("reading the model"):

@@ -16,6 +16,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from manylane.errors import UsageError
@@ -26,6 +27,7 @@ from manylane.runtime.library import Library
 from manylane.runtime.loading import retire
 from manylane.runtime.memory import Memory
 from manylane.runtime.version import TenantState, Version
+from manylane.vm import Crew
 from manylane_workers import Cancelled, Chore, Chores, Host, Latch, Pool
 
 if TYPE_CHECKING:
@@ -44,13 +46,15 @@ class Core:
     pool: Pool
     express: ExpressLane
 
-    def __init__(self, threads: int, memory_budget: int | None, logger: Any) -> None:
+    def __init__(
+        self, threads: int, memory_budget: int | None, logger: Any, network_cache: Path | None
+    ) -> None:
         self.threads = threads
         self.events = EventLog(logger)
         self.keeper = Chores()
         """The thread that evicts, restores and frees weights, and never waits for a load."""
         self.memory = Memory(memory_budget, threads, self.keeper)
-        self.library = Library(self.memory.store)
+        self.library = Library(self.memory.store, network_cache)
         self.tenants: dict[str, TenantState] = {}
         self.networks: dict[Network, None] = {}
         self.versions: set[Version] = set()
@@ -109,8 +113,6 @@ class Core:
             self._host.join()
 
     def _start(self) -> None:
-        from manylane.vm import Crew
-
         self.pool = Pool(Crew(self.threads).lanes)
         self.express = ExpressLane(self.pool, self.memory)
         self._host = Host(

@@ -32,7 +32,7 @@ def load_version(core: Core, source: Any, properties: Properties, old: Version |
         core.events.machine_limits = machine_limits()
     model, weights, profiler = core.library.open(source, properties)
     if old is None:
-        name = properties.name or _name_of(source) or model.graph_name or "network"
+        name = properties.name or _name_of(source) or model.program.executable.name or "network"
         label, tally = NetworkLabel(name, properties.tenant), Tally()
     else:
         label, tally = old.label, old.tally
@@ -53,9 +53,7 @@ def load_version(core: Core, source: Any, properties: Properties, old: Version |
 def announce(core: Core, version: Version, properties: Properties, *, replaced: bool) -> None:
     events, label, program = core.events, version.label, version.model.program
     for each in version.model.fallbacks:
-        events.backend_fallback(
-            label, layers=each.layers, reason=each.reason, backend=each.backend, to=each.to
-        )
+        events.backend_fallback(label, **each)
     (events.network_replaced if replaced else events.network_loaded)(
         label,
         version.profiler,

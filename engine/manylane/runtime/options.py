@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from manylane.errors import UsageError
@@ -124,6 +126,15 @@ def check_name(key: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise UsageError(f"{key} must be a string that is not empty, not {value!r}")
     return value
+
+
+def check_folder(key: str, value: object) -> Path | None:
+    if value is None:
+        return None
+    name = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not name or "\0" in name:
+        raise UsageError(f"{key} must be a folder's path or None, not {value!r}")
+    return Path(name).absolute()
 
 
 def _optional_name(key: str, value: object) -> str | None:

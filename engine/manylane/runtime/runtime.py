@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, Unpack
@@ -34,10 +35,16 @@ class Runtime:
     `threads` caps the cores in use: by default `MANYLANE_THREADS`, else what the CPU affinity and
     the cgroup quota allow. `memory_budget` caps resident weights and working memory, in bytes.
     `logger` is any structlog logger; without one, events go to the standard logger `manylane`.
+    `network_cache` is a folder in which to keep compiled networks, weights included.
     """
 
     def __init__(
-        self, *, threads: int | None = None, memory_budget: int | None = None, logger: Any = None
+        self,
+        *,
+        threads: int | None = None,
+        memory_budget: int | None = None,
+        logger: Any = None,
+        network_cache: str | os.PathLike[str] | None = None,
     ) -> None:
         if threads is None:
             threads = default_threads()
@@ -47,6 +54,7 @@ class Runtime:
             options.check_count("threads", threads, MAX_THREADS),
             options.check_budget(memory_budget),
             logger,
+            options.check_folder("network_cache", network_cache),
         )
 
     @property

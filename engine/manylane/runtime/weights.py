@@ -6,22 +6,23 @@ Weights live in blocks. A load *uses* the blocks that its weights are in until i
 - A block that anyone holds is in memory, with its contents.
 - A block that is used but not held is on disk, and its pages are back with the system. Holding it
   again reads it to the same address, so plans need not know that it was away.
-- A block that nobody uses is gone from both.
+- A block that nobody uses is gone from both, though not from the network cache.
 
 Every method may wait for the disk, so none is called by a worker or on an event loop.
 """
 
 from __future__ import annotations
 
-import hashlib
 import mmap
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
+from blake3 import blake3
 
 from manylane.errors import OverloadedError
+from manylane.executable.file import MappedFile
 from manylane.graph import Array
 from manylane.runtime.pages import Pages, round_up
 from manylane.runtime.spill import SpillFile
@@ -32,16 +33,34 @@ SLAB_BYTES = 4 * mmap.PAGESIZE
 
 
 class Block:
-    __slots__ = ("digests", "filled", "holders", "in_memory", "nbytes", "pages", "spot", "users")
+    __slots__ = ("holders", "in_memory", "nbytes", "users")
 
     def __init__(self, nbytes: int) -> None:
-        self.nbytes = round_up(nbytes, mmap.PAGESIZE)
-        self.pages = Pages(self.nbytes)
-        self.filled = self.users = self.holders = 0
+        self.nbytes = nbytes
+        self.users = self.holders = 0
         self.in_memory = True
+
+
+class PrivateBlock(Block):
+    __slots__ = ("digests", "filled", "pages", "spot")
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(round_up(nbytes, mmap.PAGESIZE))
+        self.pages = Pages(self.nbytes)
+        self.filled = 0
         self.digests: list[bytes] = []
         self.spot: int | None = None
         """Its offset in the spill file. It is written once, since weights never change."""
+
+
+class MappedBlock(Block):
+    """All the weights of an entry in the network cache, which are on disk from the start."""
+
+    __slots__ = ("file",)
+
+    def __init__(self, file: MappedFile, nbytes: int) -> None:
+        super().__init__(nbytes)
+        self.file = file
 
 
 class Weights:
@@ -53,14 +72,14 @@ class Weights:
         self.blocks: set[Block] = set()
         self.nbytes = 0
         self.held = True
-        self.slab: Block | None = None
+        self.slab: PrivateBlock | None = None
 
 
 class WeightStore:
     def __init__(self) -> None:
         self.spill = SpillFile()
         self._lock = threading.Lock()
-        self._index: dict[bytes, tuple[Block, int]] = {}
+        self._index: dict[bytes, tuple[PrivateBlock, int]] = {}
 
     def keep(self, weights: Weights, array: Array) -> Array:
         """Adds an array to a load that is being built, and gives the stored, read-only twin."""
@@ -69,13 +88,19 @@ class WeightStore:
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             # A hash without known collisions, or one tenant could plant weights in another's model.
-            digest = hashlib.sha256(data.data).digest()
+            digest = blake3(data.data).digest()
             with self._lock:
                 block, offset = self._index.get(digest) or self._place(weights, digest, data)
                 self._join(weights, block)
             kept = np.ndarray(array.shape, array.dtype, block.pages.bytes, offset)
         kept.flags.writeable = False
         return kept
+
+    def map(self, file: MappedFile, nbytes: int) -> Weights:
+        """A claim on weights that lie in a file, and count as `nbytes`."""
+        weights = Weights()
+        self._join(weights, MappedBlock(file, nbytes))
+        return weights
 
     def share(self, original: Weights) -> Weights:
         """Another claim on the same blocks, which does not hold them yet."""
@@ -108,20 +133,20 @@ class WeightStore:
             blocks, weights.blocks, weights.slab = weights.blocks, set(), None
             for block in blocks:
                 block.users -= 1
-                if not block.users:
+                if not block.users and isinstance(block, PrivateBlock):
                     self._delete(block)
             # What only evicted loads still use goes to disk, or stays if the disk refuses it.
             with suppress(OverloadedError):
                 self._write_out(block for block in blocks if block.users and not block.holders)
             self._discard_idle(blocks)
 
-    def _place(self, weights: Weights, digest: bytes, data: Array) -> tuple[Block, int]:
+    def _place(self, weights: Weights, digest: bytes, data: Array) -> tuple[PrivateBlock, int]:
         if data.nbytes >= mmap.PAGESIZE:
-            block = Block(data.nbytes)
+            block = PrivateBlock(data.nbytes)
         elif weights.slab and weights.slab.filled + data.nbytes <= SLAB_BYTES:
             block = weights.slab
         else:
-            block = weights.slab = Block(SLAB_BYTES)
+            block = weights.slab = PrivateBlock(SLAB_BYTES)
         offset = block.filled
         block.pages.bytes[offset : offset + data.nbytes] = data
         block.filled += round_up(data.nbytes, ALIGNMENT)
@@ -143,23 +168,35 @@ class WeightStore:
             block.holders += 1 if held else -1
 
     def _read_back(self, block: Block) -> None:
-        if not block.in_memory:
+        if block.in_memory:
+            return
+        if isinstance(block, PrivateBlock):
             assert block.spot is not None
             self.spill.read(block.spot, block.pages.bytes)
-            block.in_memory = True
+        elif isinstance(block, MappedBlock):
+            try:
+                block.file.bring_in()
+            except OSError as error:
+                cause = f"evicted weights could not be read back from the network cache: {error}"
+                raise OverloadedError(cause) from error
+        block.in_memory = True
 
     def _write_out(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            if block.spot is None:
+            if isinstance(block, PrivateBlock) and block.spot is None:
                 block.spot = self.spill.write(block.pages.bytes)
 
     def _discard_idle(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            if block.in_memory and not block.holders and block.spot is not None:
-                block.pages.discard()
-                block.in_memory = False
+            if block.in_memory and not block.holders:
+                if isinstance(block, MappedBlock):
+                    block.file.drop_pages()
+                    block.in_memory = False
+                elif isinstance(block, PrivateBlock) and block.spot is not None:
+                    block.pages.discard()
+                    block.in_memory = False
 
-    def _delete(self, block: Block) -> None:
+    def _delete(self, block: PrivateBlock) -> None:
         """Its pages are unmapped when the last array that views them is dropped."""
         for digest in block.digests:
             del self._index[digest]

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manylane.formats.files import is_within
+from manylane.sources.files import is_within
 
 _EXTENSIONS = (".onnx", ".tflite")
 

@@ -38,6 +38,7 @@ class _Settings(BaseModel):
     threads: PositiveInt = 1
     models_per_replica: PositiveInt = 64
     memory_budget: Size | None = None
+    network_cache: Path | None = None
     max_pending: PositiveInt = DEFAULT_HTTP_PENDING
     max_body_bytes: Size = DEFAULT_BODY_BYTES
     load_options: dict[str, Any] = {}
@@ -52,10 +53,15 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         raise UsageError(f"{explain(error)}. The arguments are {known}") from None
     settings.folder = settings.folder.absolute()
     settings.keys = settings.keys and settings.keys.absolute()
+    settings.network_cache = settings.network_cache and settings.network_cache.absolute()
 
     class Replica:
         def __serve_build_asgi_app__(self) -> Starlette:
-            runtime = Runtime(threads=settings.threads, memory_budget=settings.memory_budget)
+            runtime = Runtime(
+                threads=settings.threads,
+                memory_budget=settings.memory_budget,
+                network_cache=settings.network_cache,
+            )
             self._repository = _MultiplexedRepository(runtime, settings, self._hold)
             limits = settings.max_pending, settings.max_body_bytes
             return assemble(runtime, self._repository, settings.keys, *limits, closes_runtime=True)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from manylane.backends.interface import Backend, Workload
 from manylane.backends.reference.blas import one_blas_thread
 from manylane.errors import InputError
+from manylane.executable import Block, Call, Segment
 from manylane.faults import blame
 from manylane.graph import Layer, TensorInfo, Value
 from manylane.operators import OPERATORS, compute
 
-__all__ = ["ReferenceBackend"]
+__all__ = ["ReferenceBackend", "workloads_of"]
 
 
 class ReferenceBackend(Backend):
@@ -23,12 +25,28 @@ class ReferenceBackend(Backend):
     def create_workload(
         self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]
     ) -> Workload:
-        # The workload holds no tensor, so that it keeps no second copy of the weights alive.
-        definition, attributes = OPERATORS[layer.op], layer.attributes
-        description, count = repr(layer), len(outputs)
+        return _workload(layer.op, layer.name, layer.attributes, len(outputs))
 
-        def run(*values: Value) -> Sequence[Value]:
-            with blame(description, InputError), one_blas_thread(values):
-                return compute(definition, values, attributes)[:count]
 
-        return run
+def workloads_of(body: Segment | Block) -> dict[Call, Workload]:
+    """For an executable that has no graph, and all of whose calls are this backend's."""
+    workloads: dict[Call, Workload] = {}
+    for stage in body.stages if isinstance(body, Block) else ():
+        if isinstance(call := stage.instruction, Call):
+            for block in call.blocks.values():
+                workloads |= workloads_of(block)
+            if not call.blocks:
+                op, name = call.layer.op, call.layer.name
+                workloads[call] = _workload(op, name, call.attributes, len(stage.outputs))
+    return workloads
+
+
+def _workload(op: str, name: str, attributes: dict[str, Any], count: int) -> Workload:
+    """It holds no tensor, so that it keeps no second copy of the weights alive."""
+    definition, description = OPERATORS[op], f"{op} {name!r}"
+
+    def run(*values: Value) -> Sequence[Value]:
+        with blame(description, InputError), one_blas_thread(values):
+            return compute(definition, values, attributes)[:count]
+
+    return run

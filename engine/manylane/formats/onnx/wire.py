@@ -45,13 +45,6 @@ def skeleton(data: bytes) -> bytes:
     return _strip(data, 0, len(data), "model", depth=0)
 
 
-def may_have_external_data(data: bytes) -> bool:
-    try:
-        return b"\x08location" in skeleton(data)
-    except ModelError:
-        return True
-
-
 def _strip(data: bytes, start: int, end: int, message: str, depth: int) -> bytes:
     most = _MOST_FIELDS.get(message)
     fields = list(itertools.islice(_fields(data, start, end), most))

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from manylane.errors import ModelError, UsageError
-from manylane.formats.files import read_beside, read_file, relative_location
+from manylane.sources.files import File, find_beside, read_file, relative_location
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 SCHEME = "hf://"
 
 
-def download(address: str) -> tuple[bytes, Callable[[str], bytes]]:
+def download(address: str) -> tuple[File, Callable[[str], File]]:
     """A file, and a way to download the files beside it."""
     uri = _parse(address)
     if uri.is_bucket:
         return _from_bucket(uri), partial(_beside, uri, lambda other, _: _from_bucket(other))
     path = _cached(uri)
 
-    def read(other: HfUri, location: str) -> bytes:
+    def find(other: HfUri, location: str) -> File:
         # The cache's layout is snapshots/<commit>/<file>, and the branch may have moved since.
         commit = path.parts[-1 - len(PurePosixPath(uri.path_in_repo).parts)]
         _cached(replace(other, revision=commit))
-        return read_beside(path, location)
+        return find_beside(path, location)
 
-    return read_file(path), partial(_beside, uri, read)
+    return path, partial(_beside, uri, find)
 
 
 def _parse(address: str) -> HfUri:
@@ -52,15 +52,15 @@ def _parse(address: str) -> HfUri:
     return replace(uri, path_in_repo=relative_location(uri.path_in_repo))
 
 
-def _beside(model: HfUri, read: Callable[[HfUri, str], bytes], location: str) -> bytes:
+def _beside(model: HfUri, find: Callable[[HfUri, str], File], location: str) -> File:
     name = relative_location(location)
     file = posixpath.join(posixpath.dirname(model.path_in_repo), name)
     try:
-        return read(replace(model, path_in_repo=file), name)
+        return find(replace(model, path_in_repo=file), name)
     except ModelError:
         if "\\" not in name:
             raise
-    return _beside(model, read, name.replace("\\", "/"))  # it was written on Windows
+    return _beside(model, find, name.replace("\\", "/"))  # it was written on Windows
 
 
 def _cached(uri: HfUri) -> Path:

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from manylane.errors import ModelError, UsageError
-from manylane.formats import hub
-from manylane.formats.files import read_beside, read_file
-from manylane.formats.onnx.wire import may_have_external_data
 from manylane.graph import Graph
+from manylane.sources import hub
+from manylane.sources.files import File, find_beside, read_file
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-Source: TypeAlias = (
-    "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph | Fetched"
-)
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
+
+
+class Located(NamedTuple):
+    """A model that is on this machine, and may not have been read. See `Fetched`."""
+
+    content: File | Graph
+    origin: str = "the model"
+    beside: Callable[[str], File] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Fetched:
-    """A model in hand. Its digest is of the very bytes that `read_model` will read.
+    """A model in hand.
 
     origin: what messages call it.
     read_external: gives the bytes of a file that the model names, if the model has a folder.
@@ -41,45 +45,36 @@ class Fetched:
     def is_tflite(self) -> bool:
         return isinstance(self.content, bytes) and self.content[4:8] == b"TFL3"
 
-    @cached_property
-    def digest(self) -> bytes | None:
-        """Equal for equal models. None for a graph, and for a model that needs other files."""
-        if isinstance(self.content, Graph):
-            return None
-        if self.read_external and not self.is_tflite and may_have_external_data(self.content):
-            return None
-        return hashlib.sha256(self.content).digest()
 
-
-def fetch(source: Source) -> Fetched:
+def fetch(source: Source | Located | Fetched) -> Fetched:
     """Reads or downloads a model into private memory, without parsing it."""
     if isinstance(source, Fetched):
         return source
+    content, origin, beside = source if isinstance(source, Located) else locate(source)
+    content = content if isinstance(content, Graph) else read_file(content)
+    return Fetched(content, origin, (lambda name: read_file(beside(name))) if beside else None)
+
+
+def locate(source: Source) -> Located:
+    """Downloads a model if need be."""
     if isinstance(source, Graph):
-        return Fetched(source)
+        return Located(source)
     if isinstance(source, bytes | bytearray | memoryview):
-        return Fetched(bytes(source))
+        return Located(bytes(source))
     if isinstance(source, str) and source.startswith(hub.SCHEME):
-        content, download_beside = hub.download(source)
-        return Fetched(content, source, download_beside)
+        file, download_beside = hub.download(source)
+        return Located(file, source, download_beside)
     if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source)).absolute()
-        origin = (
-            os.fsdecode(source).encode(errors="backslashreplace").decode()
-        )  # a message must be text
-        return Fetched(read_file(path), origin, partial(read_beside, path))
+        path = Path(name := os.fsdecode(source)).absolute()
+        origin = name.encode(errors="backslashreplace").decode()  # a message must be text
+        return Located(path, origin, partial(find_beside, path))
     # Whoever holds a ModelProto has imported onnx already.
     if isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
-        return Fetched(_serialize(source))
+        return Located(_serialize(source))
     raise UsageError(
         "a model is a path, bytes, an hf:// address, an onnx.ModelProto or a Graph, "
         f"and not {type(source).__name__}"
     )
-
-
-def fingerprint(source: Source) -> bytes | None:
-    """A digest of a self-contained model. To read it too, `fetch` it first: files can change."""
-    return fetch(source).digest
 
 
 def _serialize(model: ModelProto) -> bytes:

@@ -6,23 +6,53 @@ import os
 import posixpath
 import re
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from blake3 import blake3
 
 from manylane.errors import ModelError
 
+File: TypeAlias = Path | bytes
+
+_CHUNK_BYTES = 4 << 20
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces|kernels)--.+")
 _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 _MAX_LINKS = 40
 
 
-def read_file(path: Path) -> bytes:
+def read_file(file: File) -> bytes:
+    if isinstance(file, bytes):
+        return file
+    with _opened(file) as stream:
+        return stream.read()
+
+
+def digest(file: File) -> bytes:
+    """A hash without known collisions, or one tenant could plant a model in another's place."""
+    if isinstance(file, bytes):
+        return blake3(file).digest()
+    hasher, chunk = blake3(), np.empty(_CHUNK_BYTES, np.uint8).data
+    with _opened(file) as stream:  # not mapped: a file cut short meanwhile would end the process
+        while count := stream.readinto(chunk):
+            hasher.update(chunk[:count])
+    return hasher.digest()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
     try:
         mode = path.stat().st_mode
         if stat.S_ISDIR(mode):
             raise ModelError(f"{str(path)!r} is a directory: name the model file inside it")
         if not stat.S_ISREG(mode):  # reading a pipe or a device may never end
             raise ModelError(f"{str(path)!r} is not a regular file")
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            yield stream
     except FileNotFoundError:
         raise ModelError(f"{str(path)!r} does not exist") from None
     except (OSError, ValueError, MemoryError) as error:
@@ -41,7 +71,7 @@ def relative_location(location: str) -> str:
     return literal if literal.replace("\\", "/") == windows else windows
 
 
-def read_beside(model: Path, location: str) -> bytes:
+def find_beside(model: Path, location: str) -> Path:
     """An external-data file. Links may lead where `is_within` allows, or beside the model's own."""
     name = relative_location(location)
     if not os.path.lexists(path := model.parent / name):
@@ -49,7 +79,7 @@ def read_beside(model: Path, location: str) -> bytes:
     folders = [model.parent, *([home.parent] if (home := _home(model)) else [])]
     if not any(is_within(folder, path) for folder in folders):
         raise ModelError(f"{location!r} is a link that leads outside the model's folder")
-    return read_file(_real(path))
+    return _real(path)
 
 
 def is_within(folder: Path, path: Path) -> bool:
