@@ -41,25 +41,34 @@ def reported(where: object, work: Callable[[], T]) -> T:
         raise told from told.__cause__
 
 
-@contextmanager
-def locating(where: object, *signals: type[Exception]) -> Iterator[None]:
+class locating:
     """Names `where` in a bug. `signals` are raised on purpose, for a handler further out."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, (ManylaneError, Foreign, *signals)):
-            raise
-        raise classify(where, error) from error
+
+    # A class, since each layer enters several, and a generator would take five times as long.
+    def __init__(self, where: object, *signals: type[Exception]) -> None:
+        self._where, self._signals = where, signals
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(
+            error, (ManylaneError, Foreign, *self._signals)
+        ):
+            raise classify(self._where, error) from error
 
 
-@contextmanager
-def blame(layer: object, error_type: type[ManylaneError]) -> Iterator[None]:
+class blame(locating):
     """Names the layer in a rule's or a meaning's refusal, which becomes `error_type`, or bug."""
-    with locating(layer, Unknown):
-        try:
-            yield
-        except ModelError as error:
-            raise error_type(f"{layer}: {error}") from error
+
+    def __init__(self, layer: object, error_type: type[ManylaneError]) -> None:
+        self._where, self._signals, self._error_type = layer, (Unknown,), error_type
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ModelError):
+            raise self._error_type(f"{self._where}: {error}") from error
+        if error is not None:
+            super().__exit__(_, error, __)
 
 
 @contextmanager

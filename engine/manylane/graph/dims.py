@@ -1,9 +1,9 @@
 """Dimensions that are not known until a request arrives.
 
 A `Dim` is an `int` or a polynomial over symbols, so one shape rule serves the optimizer (with
-symbols) and the planner (with the words of `tracing`, which pass for ints).
- Equality is structural: `a == b` means "provably equal",
-and `a != b` only "not provably equal". A question that symbols cannot answer raises `Unknown`.
+symbols) and the planner (with the words of `tracing`, which pass for ints). Equality is
+structural: `a == b` means "provably equal", and `a != b` only "not provably equal". A question that
+symbols cannot answer raises `Unknown`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from manylane import tracing
 from manylane.errors import ModelError
@@ -32,12 +32,17 @@ class Symbol:
     tensor: str | None
     axis: int
     label: str | None = field(default=None, compare=False)
+    weight: ClassVar[int] = 1
 
 
 @dataclass(frozen=True, slots=True)
 class _Call:
     function: str
     arguments: tuple[Dim, ...] | frozenset[Dim]
+
+    @property
+    def weight(self) -> int:
+        return 1 + sum([each.weight for each in self.arguments if isinstance(each, Expr)])
 
 
 _Atom: TypeAlias = Symbol | _Call
@@ -51,10 +56,9 @@ class Expr:
 
     __slots__ = ("_hash", "terms", "weight")
 
-    def __init__(self, terms: _Terms) -> None:
-        self.terms = terms
+    def __init__(self, terms: _Terms, weight: int) -> None:
+        self.terms, self.weight = terms, weight
         self._hash = hash(frozenset(terms.items()))
-        self.weight: int = sum(_weight(atom) * power for term in terms for atom, power in term)
 
     def __hash__(self) -> int:
         return self._hash
@@ -63,16 +67,23 @@ class Expr:
         return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
-        total = Counter(self.terms)
-        total.update(_terms(other))
-        return _from_terms(total)
+        return _sum(self, other, 1)
 
     def __mul__(self, other: Dim) -> Dim:
-        if len(self.terms) * len(_terms(other)) > 2 * _MAX_WEIGHT:
+        if not isinstance(other, Expr):
+            factor = int(other)
+            if factor in (0, 1):
+                return self if factor else 0
+            return Expr({term: each * factor for term, each in self.terms.items()}, self.weight)
+        if len(self.terms) * len(other.terms) > 2 * _MAX_WEIGHT:
             return unknown()
-        total: Counter[_Monomial] = Counter()
-        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
-            total[frozenset((Counter(dict(left)) + Counter(dict(right))).items())] += a * b
+        total: dict[_Monomial, int] = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
+            powers = dict(left)
+            for atom, power in right:
+                powers[atom] = powers.get(atom, 0) + power
+            term = frozenset(powers.items())
+            total[term] = total.get(term, 0) + a * b
         return _from_terms(total)
 
     __radd__ = __add__
@@ -82,10 +93,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return _sum(self, other, -1)
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _sum(other, self, -1)
 
     def __floordiv__(self, other: Dim) -> Dim:
         return _divide(self, other)
@@ -162,7 +173,7 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether two dimensions are provably different."""
-    return isinstance(gap := a - b, int) and gap != 0
+    return a is not b and isinstance(gap := a - b, int) and gap != 0
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -264,6 +275,8 @@ def _nonnegative_atom(atom: _Atom) -> bool:
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
+    if a is b or (type(b) is int and b == 1):
+        return a
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         if (a != b) & (a != 1) & (b != 1):
             raise ModelError(f"dimensions {a} and {b} do not broadcast")
@@ -279,11 +292,22 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
     return b if isinstance(a, Expr) else a
 
 
+def _sum(a: Dim, b: Dim, sign: int) -> Dim:
+    if not isinstance(b, Expr) and not b:
+        return a
+    total = dict(_terms(a))
+    for term, factor in _terms(b).items():
+        total[term] = total.get(term, 0) + sign * factor
+    return _from_terms(total)
+
+
 def _divide(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise ModelError("a dimension is divided by zero")
     if not isinstance(dividend, Expr) and not isinstance(divisor, Expr):
         return dividend // divisor
+    if divisor == 1:
+        return dividend
     if dividend == divisor:
         return 1
     if len(_terms(divisor)) == 1:
@@ -324,12 +348,14 @@ def _from_terms(terms: _Terms) -> Dim:
     terms = {term: factor for term, factor in terms.items() if factor}
     if not any(terms):
         return terms.get(_ONE, 0)
-    result = Expr(terms)
-    return result if result.weight <= _MAX_WEIGHT else unknown()
+    weight = sum([atom.weight * power for term in terms for atom, power in term])
+    return Expr(terms, weight) if weight <= _MAX_WEIGHT else unknown()
 
 
 def _from_atom(atom: _Atom) -> Dim:
-    return _from_terms({frozenset([(atom, 1)]): 1})
+    return (
+        Expr({frozenset([(atom, 1)]): 1}, atom.weight) if atom.weight <= _MAX_WEIGHT else unknown()
+    )
 
 
 def _as_atom(dim: Dim) -> _Atom | None:
@@ -337,12 +363,6 @@ def _as_atom(dim: Dim) -> _Atom | None:
         case [((Symbol() | _Call() as atom, 1), 1)]:
             return atom
     return None
-
-
-def _weight(atom: _Atom) -> int:
-    if isinstance(atom, Symbol):
-        return 1
-    return 1 + sum(argument.weight for argument in atom.arguments if isinstance(argument, Expr))
 
 
 def _describe(atom: _Atom) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from manylane.graph.layer import Layer
@@ -35,12 +35,17 @@ class Graph:
     def output_infos(self) -> tuple[TensorInfo, ...]:
         return tuple(_labelled(each.info, self.labels.get(each.name, ())) for each in self.outputs)
 
+    def has(self, *ops: Container[str]) -> bool:
+        """Whether any of its own layers is one of these operators, or has one of these traits."""
+        return any(layer.is_a(*ops) for layer in self.layers)
+
     def walk(self) -> Iterator[Graph]:
         """This graph and all the graphs nested in it, outermost first."""
         yield self
         for layer in self.layers:
-            for subgraph in subgraphs(layer).values():
-                yield from subgraph.walk()
+            for value in layer.attributes.values():
+                if isinstance(value, Graph):
+                    yield from value.walk()
 
 
 def _labelled(info: TensorInfo, labels: tuple[str | None, ...]) -> TensorInfo:

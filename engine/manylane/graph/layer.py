@@ -53,7 +53,12 @@ class Layer:
     @property
     def operands(self) -> list[Tensor]:
         """The inputs that are present."""
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return [*filter(None, self.inputs)]
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether all its inputs are."""
+        return all(tensor.value is not None for tensor in self.inputs if tensor)
 
     @property
     def output(self) -> Tensor:
@@ -61,7 +66,10 @@ class Layer:
 
     def is_a(self, *kinds: str | Container[str]) -> bool:
         """Whether its operator is one of these, or has one of these traits."""
-        return self.op in kinds or any(self.op in k for k in kinds if not isinstance(k, str))
+        for kind in kinds:  # noqa: SIM110 (a generator takes three times as long)
+            if self.op == kind if isinstance(kind, str) else self.op in kind:
+                return True
+        return False
 
     def substitute(self, tensors: Mapping[Tensor, Tensor]) -> None:
         """Has it read other tensors."""

@@ -31,7 +31,7 @@ class Allowance:
 
     def fold(self, layer: Layer, growth: int = MAX_FOLDED_BYTES) -> list[Tensor] | None:
         """The outputs as constants, if the inputs are, unless they add more than `growth` bytes."""
-        if not is_foldable(layer) or any(tensor.value is None for tensor in layer.operands):
+        if not layer.is_constant or not is_foldable(layer):
             return None
         given = sum(tensor.array.nbytes for tensor in layer.operands)
         # Widening half-precision weights always fits.

@@ -40,11 +40,9 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
             if certain:
                 raise
             shapes = None
-        most = min(
-            (len(each) for each in (shapes, dtypes) if isinstance(each, list)), default=count
-        )
-        if count > most:
-            raise ModelError(f"it has {count} outputs, and can have 1 to {most or 1}")
+        for listed in (shapes, dtypes):
+            if isinstance(listed, list) and count > len(listed):
+                raise ModelError(f"it has {count} outputs, and can have 1 to {len(listed) or 1}")
         for slot, tensor in enumerate(layer.outputs):
             tensor.dtype = np.dtype(_of_output(dtypes, slot))
             tensor.kind = _of_output(kinds, slot)
@@ -53,13 +51,14 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
 
 
 def _inferred_shapes(definition: Operator, layer: Layer) -> Sequence[Shape | None] | None:
-    with suppress(Unknown):
+    try:
         if definition.outline is not None:
             shapes: Any = definition.outline(*layer.inputs, **layer.attributes)
             return shapes if isinstance(shapes, list) else [shapes]
         return output_shapes(definition, layer.inputs, layer.attributes)
-    with suppress(Unknown):
-        return _shapes_without_values(definition, layer)
+    except Unknown:
+        with suppress(Unknown):
+            return _shapes_without_values(definition, layer)
     return None
 
 
@@ -99,12 +98,15 @@ def output_shapes(
 
 def check_size(shape: Shape, itemsize: int) -> None:
     """Refuses a shape that is invalid or past the limits, however its symbols turn out."""
-    known = [dim for dim in shape if isinstance(dim, int)]
+    nbytes = itemsize
     if len(shape) > MAX_RANK:
         raise ModelError(f"a tensor has {len(shape)} dimensions, and the limit is {MAX_RANK}")
-    if known and min(known) < 0:
-        raise ModelError(f"shape {list(shape)} has a negative dimension")
-    if itemsize * math.prod(filter(None, known)) > MAX_TENSOR_BYTES:
+    for dim in shape:
+        if isinstance(dim, int) and dim:
+            if dim < 0:
+                raise ModelError(f"shape {list(shape)} has a negative dimension")
+            nbytes *= dim
+    if nbytes > MAX_TENSOR_BYTES:
         raise ModelError(f"shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES:,} bytes")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.elements import Elements, family
+from manylane.operators.elements import FLOATS, Elements, family
 
 Function = TypeVar("Function", bound=Callable[..., Array])
 
@@ -107,7 +107,7 @@ def data_then_integers(data: Tensor, *integers: Tensor | None, **_: Any) -> DTyp
 
 def is_float(dtype: DType) -> bool:
     """True for the types of `ml_dtypes` too, which NumPy does not class as floats."""
-    return "float" in dtype.name
+    return family(dtype) is FLOATS
 
 
 def widen(x: Array) -> Array:

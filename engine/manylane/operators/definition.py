@@ -26,7 +26,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike
 
@@ -63,16 +63,16 @@ class Trait:
 
     def __init__(self, *implied: Trait) -> None:
         self.implied: set[Trait] = {self}.union(*(each.implied for each in implied))
+        self.members: set[str] = set()
 
     def __contains__(self, op: object) -> bool:
-        definition = OPERATORS.data.get(cast(str, op))
-        return definition is not None and self in definition.all_traits
+        return op in self.members
 
     def __iter__(self) -> Iterator[str]:
         return filter(self.__contains__, OPERATORS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     """
     name: ONNX's name, prefixed with the domain outside the default one: "ai.onnx.ml.Scaler".
@@ -99,9 +99,10 @@ class Operator:
     traits: tuple[Trait, ...] = ()
     is_composite: bool = False
 
-    @cached_property
-    def all_traits(self) -> set[Trait]:
-        return {implied for trait in self.traits for implied in trait.implied}
+    def __post_init__(self) -> None:
+        for trait in self.traits:
+            for implied in trait.implied:
+                implied.members.add(self.name)
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -151,6 +152,9 @@ class Catalogue(UserDict[str, Operator]):
         for file in sorted(Path(__file__).parent.glob("*/[a-z]*.py")):
             importlib.import_module(f"{__package__}.{file.parent.name}.{file.stem}")
         return self.defined
+
+    def __getitem__(self, name: str) -> Operator:
+        return self.data[name]
 
 
 OPERATORS = Catalogue()

@@ -78,7 +78,7 @@ class Foresight:
         informed = layer
         if any(x in self._known or x.symbolic is not None for x in layer.operands):
             infer(informed := self._informed(layer))
-        elif layer.op in ("Shape", "Size") or all(x.value is not None for x in layer.operands):
+        elif layer.op in ("Shape", "Size") or layer.is_constant:
             informed = self._informed(layer)
         else:
             return

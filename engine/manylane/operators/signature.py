@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from manylane.errors import ModelError, UnsupportedError
-from manylane.graph import Graph, Layer, Tensor
+from manylane.graph import DType, Graph, Kind, Layer
 from manylane.graph.dims import Expr
 from manylane.operators.definition import Operator
 from manylane.operators.elements import family
@@ -54,7 +55,8 @@ def check_arguments(layer: Layer, definition: Operator) -> None:
         expected = least if least == most else f"{least} to {most}"
         raise ModelError(f"{layer}: it has {len(layer.operands)} inputs, and takes {expected}")
     for slot, tensor in enumerate(layer.inputs):
-        if fault := _fault(definition, slot, tensor):
+        given = tensor and (tensor.kind, tensor.dtype)
+        if fault := _fault(definition, slot, given):
             raise ModelError(f"{layer}: input {slot} ({_of_slot(definition.slots, slot)}) {fault}")
 
 
@@ -69,7 +71,7 @@ def unsupported_attributes(definition: Operator, attributes: Mapping[str, Any]) 
 
 def fits(value: Any, hint: Any) -> bool:
     """Whether an attribute that is annotated with `hint` may have this value."""
-    return any(_is_instance(value, *each) for each in _alternatives(hint))
+    return type(value) is hint or any(_is_instance(value, *each) for each in _alternatives(hint))
 
 
 def _is_instance(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
@@ -83,21 +85,23 @@ def _is_instance(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
     return all(fits(each, arguments[0]) for each in samples.values())
 
 
-def _fault(definition: Operator, slot: int, tensor: Tensor | None) -> str | None:
+@functools.lru_cache(maxsize=4096)
+def _fault(definition: Operator, slot: int, given: tuple[Kind, DType] | None) -> str | None:
     hint = definition.hints.get(_of_slot(definition.slots, slot))
     origins = [origin for origin, _ in _alternatives(hint)]
-    kind = _KINDS.get(origins[0])
-    if tensor is None:
-        return "is missing" if kind and NoneType not in origins else None
-    if kind and tensor.kind != kind:
-        return f"is of kind {tensor.kind}, and must be a {kind}"
-    allowed, found = _of_slot(definition.takes, slot), family(tensor.dtype)
+    wanted = _KINDS.get(origins[0])
+    if given is None:
+        return "is missing" if wanted and NoneType not in origins else None
+    kind, dtype = given
+    if wanted and kind != wanted:
+        return f"is of kind {kind}, and must be a {wanted}"
+    allowed, found = _of_slot(definition.takes, slot), family(dtype)
     if found and found not in allowed:
-        held = "strings" if tensor.dtype.hasobject else tensor.dtype
-        return f"holds {held}, and must hold {allowed}"
+        return f"holds {'strings' if dtype.hasobject else dtype}, and must hold {allowed}"
     return None
 
 
+@functools.cache
 def _alternatives(hint: Any) -> list[tuple[Any, tuple[Any, ...]]]:
     """Each member of a union, as its class and the arguments in its brackets."""
     is_union = typing.get_origin(hint) in (UnionType, typing.Union)

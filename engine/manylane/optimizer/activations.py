@@ -15,8 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, Unknown
-from manylane.optimizer.jumps import approximate
-from manylane.optimizer.rewriter import Replacement, Rewriter, rewrite, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule, scalar
 
 _Polynomial: TypeAlias = Mapping[str, float]
 """Coefficients by term: "gx" is the gate times x, "xxx" is x cubed, and "" is the constant."""
@@ -31,14 +30,13 @@ _HALF_GATED = {"x": 0.5, "gx": 0.5}
 _TANH_SCALE = math.sqrt(2 / math.pi)
 
 
-def recognise_activations(graph: Graph) -> None:
-    if any(layer.op in _GATES for layer in graph.layers):
-        rewrite(graph, _activation)
+def recognise_activations(graph: Graph) -> bool:
+    return graph.has(*_GATES) and Rules(_activation).rewrite(graph)
 
 
-@approximate
+@rule(*_ARITHMETIC, is_approximate=True)
 def _activation(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in _ARITHMETIC or layer.output.dtype != np.float32:
+    if layer.output.dtype != np.float32:
         return None
     nearby = list(_ancestors(rewriter, layer.output, _OUTER_DEPTH))
     for gate in filter(None, (rewriter.private_producer(each, *_GATES) for each in nearby)):

@@ -8,8 +8,7 @@ import numpy as np
 
 from manylane.graph import Array, Graph, Layer, Tensor, Unknown
 from manylane.optimizer.axes import axis_of, channel_axis
-from manylane.optimizer.jumps import approximate
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule
 
 
 class _Affine(NamedTuple):
@@ -35,11 +34,11 @@ class _Affine(NamedTuple):
         return constant(value, bias.dtype, bias.name)
 
 
-def fold_scales_and_shifts(graph: Graph) -> None:
-    rewrite(graph, _fold)
+def fold_scales_and_shifts(graph: Graph) -> bool:
+    return Rules(_fold).rewrite(graph)
 
 
-@approximate
+@rule("Add", "Div", "Mul", "Sub", is_approximate=True)
 def _fold(rewriter: Rewriter, layer: Layer) -> Replacement:
     affine = _as_affine(layer)
     source = rewriter.private_producer(affine and affine.x)
@@ -62,7 +61,7 @@ def _fold(rewriter: Rewriter, layer: Layer) -> Replacement:
 
 
 def _as_affine(layer: Layer) -> _Affine | None:
-    if layer.op not in ("Add", "Div", "Mul", "Sub") or layer.output.dtype.kind != "f":
+    if layer.output.dtype.kind != "f":
         return None
     x, other = layer.operands
     if other.value is None and layer.op in ("Add", "Mul"):

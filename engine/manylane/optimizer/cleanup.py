@@ -12,16 +12,19 @@ from manylane.operators import OPERATORS
 from manylane.operators.traits import RESHAPES
 from manylane.optimizer.axes import axis_of, padding, permutation
 from manylane.optimizer.quantized import remove_requantization
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, rewrite, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, rule, scalar
 from manylane.optimizer.shapes import reshaped, to_dimensions
 
 _SMALL_BYTES = 1024
 """Constants up to this size count as the same if their contents are."""
 
 
-def clean_up(graph: Graph) -> None:
-    rewrite(graph, to_dimensions, *SIMPLIFICATIONS)
-    rewrite(graph, Duplicates())
+def clean_up(graph: Graph) -> bool:
+    has_symbols = any(y.symbolic is not None for layer in graph.layers for y in layer.outputs)
+    is_simpler = (_MEASURING if has_symbols else _SIMPLIFYING).rewrite(graph)
+    kinds = {(x.op, *[t for t in x.inputs if t and t.value is None]) for x in graph.layers}
+    may_repeat = len(kinds) < len(graph.layers)
+    return (may_repeat and Rewriter(graph).sweep(Duplicates())) or is_simpler
 
 
 def transposed(rewriter: Rewriter, x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -33,7 +36,7 @@ def transposed(rewriter: Rewriter, x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 class Duplicates:
-    """A rule that merges layers which compute the same thing."""
+    """A change that merges layers which compute the same thing."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Layer] = {}
@@ -68,48 +71,49 @@ def _attribute_key(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
-def _remove_no_op(rewriter: Rewriter, layer: Layer) -> Replacement:
-    return layer.operand(0) if _does_nothing(rewriter, layer) else None
+@rule("Identity", "Concat", "Max", "Mean", "Min", "Sum")
+def _of_one_input(_: Rewriter, layer: Layer) -> Replacement:
+    return layer.operand(0) if len(layer.inputs) == 1 else None
 
 
-def _does_nothing(rewriter: Rewriter, layer: Layer) -> bool:
-    match layer.op:
-        case "Identity":
-            return True
-        case "Dropout":
-            training = layer.input(2) is not None and scalar(layer.input(2)) is not False
-            return not training and not any(map(rewriter.is_read, layer.outputs[1:]))
-        case "Cast":
-            # A cast to an 8-bit float saturates infinities, even from the same type.
-            same = layer.operand(0).dtype == layer.output.dtype
-            return same and "float8" not in layer.output.dtype.name
-        case "Concat" | "Max" | "Mean" | "Min" | "Sum":
-            return len(layer.inputs) == 1
-        case _ if layer.is_a(RESHAPES, "Expand", "Tile"):
-            return layer.operand(0).dims == layer.output.dims
-        case "Slice":
-            forwards = layer.input(4) is None or bool((layer.operand(4).array == 1).all())
-            return forwards and layer.operand(0).dims == layer.output.dims
-        case "Pad":
-            return all(pair == (0, 0) for pair in padding(layer))
-        case "Mul" | "Div":
-            return scalar(layer.input(1)) == 1 and layer.operand(0).dims == layer.output.dims
-    return False
+@rule("Dropout")
+def _idle_dropout(rewriter: Rewriter, layer: Layer) -> Replacement:
+    training = layer.input(2) is not None and scalar(layer.input(2)) is not False
+    return None if training or any(map(rewriter.is_read, layer.outputs[1:])) else layer.operand(0)
 
 
-def _merge_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "Transpose":
+@rule("Cast")
+def _to_same_type(_: Rewriter, layer: Layer) -> Replacement:
+    """A cast to an 8-bit float saturates infinities, even from the same type."""
+    x = layer.operand(0)
+    return x if x.dtype == layer.output.dtype and "float8" not in x.dtype.name else None
+
+
+@rule(RESHAPES, "Div", "Expand", "Mul", "Slice", "Tile")
+def _to_same_shape(_: Rewriter, layer: Layer) -> Replacement:
+    if layer.op in ("Div", "Mul") and scalar(layer.input(1)) != 1:
         return None
+    if layer.op == "Slice" and (steps := layer.input(4)) and (steps.array != 1).any():
+        return None
+    return x if (x := layer.operand(0)).dims == layer.output.dims else None
+
+
+@rule("Pad")
+def _without_padding(_: Rewriter, layer: Layer) -> Replacement:
+    return None if any(map(any, padding(layer))) else layer.operand(0)
+
+
+@rule("Transpose")
+def _merge_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
     x, order = layer.operand(0), permutation(layer)
     if rewriter.producer(x, "Transpose") or order == tuple(sorted(order)):
         return transposed(rewriter, x, order)
     return None
 
 
+@rule(RESHAPES)
 def _merge_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Also gives a Reshape a constant target in place of one that is computed from shapes."""
-    if layer.op not in RESHAPES:
-        return None
     if earlier := rewriter.producer(layer.operand(0), RESHAPES):
         return reshaped(rewriter, earlier.operand(0), layer.output.dims)
     if layer.op == "Reshape" and layer.operand(1).symbolic is not None:
@@ -117,10 +121,9 @@ def _merge_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     return None
 
 
+@rule(RESHAPES)
 def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Leading axes that a Transpose leaves in place need not be regrouped around it."""
-    if layer.op not in RESHAPES:
-        return None
     transpose = rewriter.private_producer(layer.operand(0), "Transpose")
     earlier = rewriter.feeder(transpose, RESHAPES)
     if not transpose or not earlier:
@@ -142,9 +145,8 @@ def _same_unless_empty(dim: Dim, other: Dim) -> bool:
     return dims.vanishes_with(other - dim, dims.maximum(1 - dim, 0))
 
 
+@rule("Transpose")
 def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "Transpose":
-        return None
     softmax = rewriter.private_producer(layer.operand(0), "LogSoftmax", "Softmax")
     earlier = rewriter.feeder(softmax, "Transpose")
     if (
@@ -158,23 +160,25 @@ def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement
     return transposed(rewriter, result, order)
 
 
+@rule("CastLike")
 def _cast_to_known_type(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "CastLike":
-        return None
     return rewriter.add("Cast", layer.operand(0), to=layer.output.dtype, **layer.attributes)
 
 
+@rule("LayerNormalization", "MaxPool")
 def _drop_unread_outputs(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Kernels have no use for the indices of a maximum or the statistics of a normalization."""
-    if layer.op not in ("LayerNormalization", "MaxPool") or len(layer.outputs) == 1:
-        return None
-    if any(map(rewriter.is_read, layer.outputs[1:])):
+    if len(layer.outputs) == 1 or any(map(rewriter.is_read, layer.outputs[1:])):
         return None
     return rewriter.add(layer.op, *layer.inputs, **layer.attributes)
 
 
 SIMPLIFICATIONS: tuple[Rule, ...] = (
-    _remove_no_op,
+    _of_one_input,
+    _idle_dropout,
+    _to_same_type,
+    _to_same_shape,
+    _without_padding,
     _merge_transposes,
     _transpose_between_reshapes,
     _merge_reshapes,
@@ -183,3 +187,5 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     _drop_unread_outputs,
     remove_requantization,
 )
+_SIMPLIFYING = Rules(*SIMPLIFICATIONS)
+_MEASURING = Rules(to_dimensions, *SIMPLIFICATIONS)

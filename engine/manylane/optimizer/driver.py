@@ -16,7 +16,7 @@ from manylane.optimizer.assignment import Fallback, assign, supports
 from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
-from manylane.optimizer.jumps import mark_exact
+from manylane.optimizer.jumps import has_jumps, mark_exact
 from manylane.optimizer.layout import move_channels_last
 from manylane.optimizer.lowering import lower
 from manylane.optimizer.normalizations import recognise_normalizations
@@ -25,7 +25,7 @@ from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
 from manylane.optimizer.shuffles import recognise_channel_shuffles
 
-_PASSES: tuple[Callable[[Graph], None], ...] = (
+_PASSES: tuple[Callable[[Graph], bool], ...] = (
     widen_half_precision,
     clean_up,
     lower,
@@ -49,7 +49,6 @@ _APPROXIMATE = (
 """These change how results are rounded, and must know where they may not."""
 
 
-@locating("optimizing the model")
 def optimize(
     graph: Graph,
     backends: Sequence[Backend],
@@ -61,12 +60,13 @@ def optimize(
 
     With `batched`, a graph whose rows cannot be shown to be independent is refused.
     """
-    run_passes(graph, input_shapes, backends)
-    if batched:
-        with graph.profiler.phase("prove_rows_independent"):
-            prove_rows_independent(graph)
-    with graph.profiler.phase("assign_backends"):
-        return assign(graph, backends, _optimized_expansion)
+    with locating("optimizing the model"):
+        run_passes(graph, input_shapes, backends)
+        if batched:
+            with graph.profiler.phase("prove_rows_independent"):
+                prove_rows_independent(graph)
+        with graph.profiler.phase("assign_backends"):
+            return assign(graph, backends, _optimized_expansion)
 
 
 def run_passes(
@@ -75,13 +75,17 @@ def run_passes(
     """The part of `optimize` in which backends have no say but which composites stay whole."""
     with graph.profiler.phase("fold"):
         _fold_for(graph, input_shapes, backends)
-    for each_pass in _PASSES:
-        with graph.profiler.phase(each_pass.__name__), np.errstate(all="ignore"):
-            if each_pass in _APPROXIMATE:
-                mark_exact(graph)
-            for each in graph.walk():
-                each_pass(each)
-    mark_exact(graph)
+    graphs, jumps, is_marked = list(graph.walk()), has_jumps(graph), False
+    with np.errstate(all="ignore"):
+        for each_pass in _PASSES:
+            with graph.profiler.phase(each_pass.__name__):
+                if jumps and not is_marked and each_pass in _APPROXIMATE:
+                    mark_exact(graph)
+                    is_marked = True
+                for each in graphs:
+                    is_marked &= not each_pass(each)
+        if jumps and not is_marked:
+            mark_exact(graph)
 
 
 def _optimized_expansion(composite: Layer) -> list[Layer]:

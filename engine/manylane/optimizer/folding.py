@@ -15,10 +15,13 @@ from manylane.operators.symbolic import evaluate_symbolically
 from manylane.operators.traits import REPEATERS, WEIGHTED
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.quantized import integer_operands, move_quantized_constant
-from manylane.optimizer.rewriter import Replacement, Rewriter, first_of, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, scalar
 
 _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""
+_SIMPLIFYING = Rules(
+    move_quantized_constant, Rule(lambda _, layer: evaluate_symbolically(layer)), *SIMPLIFICATIONS
+)
 
 
 def fold(graph: Graph, is_supported: Callable[[Layer], bool]) -> None:
@@ -48,12 +51,7 @@ class _Folding:
         self._integer_operands: set[Tensor] = set()
         self._weights: set[Tensor] = set()
         self._survey(graph)
-        self._simplify = first_of(
-            move_quantized_constant,
-            lambda _, layer: evaluate_symbolically(layer),
-            *SIMPLIFICATIONS,
-            Duplicates(),
-        )
+        self._merge = Duplicates()
 
     def run(self) -> None:
         Rewriter(self._graph).sweep(self._visit)
@@ -65,7 +63,7 @@ class _Folding:
                 self._weights.update(layer.operands[1:])
 
     def _visit(self, rewriter: Rewriter, layer: Layer) -> Replacement:
-        if layer.expansion and not self._stays_whole(layer):
+        if layer.expansion and (layer.is_constant or not self._is_supported(layer)):
             rewriter.sweep_next(layer.expansion)
             return ()
         if layer.op == "If" and (condition := scalar(layer.input(0))) is not None:
@@ -87,10 +85,7 @@ class _Folding:
             for tensor in layer.outputs:
                 tensor.shape = None
             return None
-        return constants or self._simplify(rewriter, layer)
-
-    def _stays_whole(self, composite: Layer) -> bool:
-        return any(x.value is None for x in composite.operands) and self._is_supported(composite)
+        return constants or _SIMPLIFYING(rewriter, layer) or self._merge(rewriter, layer)
 
     def _compute(self, layer: Layer) -> list[Tensor] | None:
         if layer.op == "DequantizeLinear" and layer.output in self._integer_operands:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Array, Graph, Layer, Tensor, expanded, subgraphs
-from manylane.operators.elements import FLOATS, family
+from manylane.operators.arguments import is_float
 from manylane.operators.traits import (
     DECODERS,
     JUMPS,
@@ -21,10 +21,9 @@ from manylane.operators.traits import (
     SAMPLERS,
     SHAPE_READERS,
 )
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rule
 
 _TRAINED_VALUES = 16
-_SAMPLE = 4096
+_GLANCE, _SAMPLE = 64, 4096
 
 
 def mark_exact(graph: Graph) -> None:
@@ -37,13 +36,10 @@ def mark_exact(graph: Graph) -> None:
                 tensor.exact = tensor in exact
 
 
-def approximate(rule: Rule) -> Rule:
-    """Declares a rule that rounds differently than the layers it replaces."""
-
-    def unless_exact(rewriter: Rewriter, layer: Layer) -> Replacement:
-        return None if layer.output.exact else rule(rewriter, layer)
-
-    return unless_exact
+def has_jumps(graph: Graph) -> bool:
+    """Whether `mark_exact` has anything to find. No pass adds a jump."""
+    layers = (layer for each in graph.walk() for layer in expanded(each.layers))
+    return any(y.exact for y in graph.outputs) or any(x.op in SAMPLERS or _jumps(x) for x in layers)
 
 
 def _trace(graph: Graph, exact: set[Tensor], noisy: set[Tensor]) -> None:
@@ -78,19 +74,21 @@ def _trace_into(layer: Layer, exact: set[Tensor], noisy: set[Tensor]) -> list[Te
 
 def _jumps(layer: Layer) -> bool:
     """Any way from floats to integers, booleans or the coarsest floats is a jump."""
-    coarse = any(not _holds_floats(y) or y.dtype.itemsize == 1 for y in layer.outputs)
-    discretizes = coarse and any(map(_holds_floats, layer.operands))
-    return discretizes or layer.op in JUMPS
+    for y in layer.outputs:
+        if y.dtype.itemsize == 1 or not is_float(y.dtype):
+            return layer.op in JUMPS or any(map(_holds_floats, layer.operands))
+    return layer.op in JUMPS
 
 
 def _noisy(graph: Graph, noisy: set[Tensor]) -> set[Tensor]:
     for layer in expanded(graph.layers):
-        count = layer.attributes.get("captures", 0) if subgraphs(layer) else 0
-        for body in subgraphs(layer).values():
+        bodies = subgraphs(layer)
+        for body in bodies.values():
+            count = layer.attributes.get("captures", 0)
             captured = zip(body.inputs[::-1], layer.operands[::-1][:count], strict=False)
             noisy.update(inner for inner, outer in captured if outer in noisy)
             _noisy(body, noisy)
-        if not subgraphs(layer) and _gives_noise(layer, noisy):
+        if not bodies and _gives_noise(layer, noisy):
             noisy.update(layer.outputs)
     return noisy
 
@@ -111,14 +109,19 @@ def _gives_noise(layer: Layer, noisy: set[Tensor]) -> bool:
 
 def _is_trained(weights: Array) -> bool:
     """Filters that people write have few different values, or only round ones."""
-    sample = weights.flat[:: weights.size // _SAMPLE | 1]
-    if weights.itemsize == 1:  # Quantized. Four bits have only 16 values to choose from.
-        return len(np.unique(sample.view(np.uint8))) >= _TRAINED_VALUES // 2
-    if family(weights.dtype) is not FLOATS:
+    step = weights.size // _SAMPLE | 1
+    # A glance is enough for most.
+    return _is_varied(weights.flat[: step * _GLANCE : step]) or _is_varied(weights.flat[::step])
+
+
+def _is_varied(sample: Array) -> bool:
+    if sample.itemsize == 1:  # Quantized. Four bits have only 16 values to choose from.
+        return len(set(sample.tobytes())) >= _TRAINED_VALUES // 2
+    if not is_float(sample.dtype):
         return False
     scaled = sample.astype(np.float64) * 256
-    return len(np.unique(scaled[scaled != np.rint(scaled)])) >= _TRAINED_VALUES
+    return len(set(scaled[np.abs(scaled - np.rint(scaled)) > 0].tolist())) >= _TRAINED_VALUES
 
 
 def _holds_floats(tensor: Tensor) -> bool:
-    return family(tensor.dtype) is FLOATS
+    return is_float(tensor.dtype)

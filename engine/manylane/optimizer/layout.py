@@ -34,15 +34,24 @@ from manylane.optimizer.quantized import (
     reshaped_constant,
     transposed_constant,
 )
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, constant, integers, rewrite
+from manylane.optimizer.rewriter import (
+    Change,
+    Replacement,
+    Rewriter,
+    Rules,
+    constant,
+    integers,
+    rule,
+)
 from manylane.optimizer.shapes import dimensions, reshaped
 
 
-def move_channels_last(graph: Graph) -> None:
-    if any(layer.op in SPATIAL for layer in graph.layers):
-        rewrite(graph, _spatial, _sink, *SIMPLIFICATIONS)
-        rewrite(graph, _transpose_before_dequantizing)
-    rewrite(graph, _transpose_as_reshape)
+def move_channels_last(graph: Graph) -> bool:
+    is_changed = False
+    if graph.has(SPATIAL):
+        is_changed |= Rules(_spatial, _sink, *SIMPLIFICATIONS).rewrite(graph)
+        is_changed |= Rules(_transpose_before_dequantizing).rewrite(graph)
+    return Rules(_transpose_as_reshape).rewrite(graph) or is_changed
 
 
 def _to_last(rank: int) -> tuple[int, ...]:
@@ -58,8 +67,9 @@ def _moved(axis: int, rank: int) -> int:
     return _to_first(rank)[axis]
 
 
+@rule(SPATIAL)
 def _spatial(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in SPATIAL or layer.attributes["channels_last"] or len(layer.outputs) > 1:
+    if layer.attributes["channels_last"] or len(layer.outputs) > 1:
         return None
     x = layer.operand(0)
     convolves = layer.op in ("Conv", "ConvTranspose")
@@ -69,15 +79,6 @@ def _spatial(rewriter: Rewriter, layer: Layer) -> Replacement:
     x = _transposed(rewriter, x, _to_last(rank))
     (result,) = rewriter.copy(layer, [x, *layer.inputs[1:]], channels_last=True)
     return _channels_first(rewriter, result, layer.output)
-
-
-def _sink(rewriter: Rewriter, layer: Layer) -> Replacement:
-    for tensor in layer.operands if layer.is_a(ELEMENTWISE, "Concat") else layer.operands[:1]:
-        transpose = rewriter.producer(tensor, "Transpose")
-        if transpose and tensor.rank > 2 and permutation(transpose) == _to_first(tensor.rank):
-            sinker = next((rule for kind, rule in _SINKERS.items() if layer.is_a(kind)), None)
-            return sinker(rewriter, layer) if sinker else None
-    return None
 
 
 def _apply(
@@ -217,7 +218,7 @@ def _reshape(rewriter: Rewriter, layer: Layer) -> Replacement:
     return transposed(rewriter, result, _to_first(len(shape)))
 
 
-_SINKERS: dict[Container[str], Rule] = {
+_SINKERS: dict[Container[str], Change] = {
     ALONG_AXIS: _along_axis,
     ELEMENTWISE: _elementwise,
     QUANTIZERS: _quantizer,
@@ -233,15 +234,25 @@ _SINKERS: dict[Container[str], Rule] = {
 }
 
 
+@rule(*_SINKERS)
+def _sink(rewriter: Rewriter, layer: Layer) -> Replacement:
+    for tensor in layer.operands if layer.is_a(ELEMENTWISE, "Concat") else layer.operands[:1]:
+        transpose = rewriter.producer(tensor, "Transpose")
+        if transpose and tensor.rank > 2 and permutation(transpose) == _to_first(tensor.rank):
+            sinker = next(each for kind, each in _SINKERS.items() if layer.is_a(kind))
+            return sinker(rewriter, layer)
+    return None
+
+
+@rule("Transpose")
 def _transpose_before_dequantizing(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op == "Transpose" and rewriter.producer(layer.operand(0), "DequantizeLinear"):
+    if rewriter.producer(layer.operand(0), "DequantizeLinear"):
         return _transposed(rewriter, layer.operand(0), permutation(layer))
     return None
 
 
+@rule("Transpose")
 def _transpose_as_reshape(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "Transpose":
-        return None
     x = layer.operand(0)
     moving = [axis for axis in permutation(layer) if x.dims[axis] != 1]
     return reshaped(rewriter, x, layer.output.dims) if moving == sorted(moving) else None

@@ -8,18 +8,26 @@ from manylane.graph import Graph, Layer, Tensor, Unknown
 from manylane.operators.arguments import widen
 from manylane.operators.traits import RESHAPES
 from manylane.optimizer.quantized import quantized_constant, transposed_constant
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
+from manylane.optimizer.rewriter import (
+    Replacement,
+    Rewriter,
+    Rules,
+    constant,
+    rule,
+    scalar,
+)
 from manylane.optimizer.shapes import reshaped
 
 _CHAINS = {"Max": "Max", "Mean": "Add", "Min": "Min", "Sum": "Add"}
 
 
-def lower(graph: Graph) -> None:
-    rewrite(graph, _chain, _power, _batch_normalization, _gemm, _product_between_reshapes)
+def lower(graph: Graph) -> bool:
+    return _LOWERING.rewrite(graph)
 
 
+@rule(*_CHAINS)
 def _chain(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in _CHAINS or (_CHAINS[layer.op] == layer.op and len(layer.inputs) <= 2):
+    if _CHAINS[layer.op] == layer.op and len(layer.inputs) <= 2:
         return None
     if layer.op == "Mean" and layer.output.dtype.kind != "f":
         return None
@@ -27,12 +35,13 @@ def _chain(rewriter: Rewriter, layer: Layer) -> Replacement:
     for other in others:
         result = rewriter.add(_CHAINS[layer.op], result, other)
     if layer.op == "Mean":
-        return rewriter.add("Div", result, constant(len(layer.inputs), result.dtype))
+        return rewriter.add("Div", result, float(len(layer.inputs)))
     return result
 
 
+@rule("Pow")
 def _power(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "Pow" or (exponent := scalar(layer.input(1))) not in (2, 3):
+    if (exponent := scalar(layer.input(1))) not in (2, 3):
         return None
     x = layer.operand(0)
     if x.dtype.kind != "f" or (layer.operand(1).rank and layer.operand(1).rank > x.rank):
@@ -41,10 +50,9 @@ def _power(rewriter: Rewriter, layer: Layer) -> Replacement:
     return square if exponent == 2 else rewriter.add("Mul", square, x)
 
 
+@rule("BatchNormalization")
 def _batch_normalization(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "BatchNormalization" or layer.attributes["training_mode"]:
-        return None
-    if any(map(rewriter.is_read, layer.outputs[1:])):
+    if layer.attributes["training_mode"] or any(map(rewriter.is_read, layer.outputs[1:])):
         return None
     x, *parameters = layer.operands
     if len({each.array.shape for each in parameters}) > 1:
@@ -63,8 +71,9 @@ def _batch_normalization(rewriter: Rewriter, layer: Layer) -> Replacement:
     return x
 
 
+@rule("Gemm")
 def _gemm(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "Gemm" or layer.output.dtype.kind != "f":
+    if layer.output.dtype.kind != "f":
         return None
     a, b, c = layer.operand(0), layer.operand(1), layer.input(2)
     if a.rank != 2 or (b.value is None and not quantized_constant(rewriter, b)):
@@ -74,7 +83,7 @@ def _gemm(rewriter: Rewriter, layer: Layer) -> Replacement:
     if layer.attributes["transA"]:
         a = rewriter.add("Transpose", a, perm=(1, 0))
     if (alpha := layer.attributes["alpha"]) != 1 and layer.output.exact:
-        product = rewriter.add("Mul", rewriter.add("MatMul", a, b), constant(alpha, a.dtype))
+        product = rewriter.add("Mul", rewriter.add("MatMul", a, b), float(alpha))
     else:
         product = rewriter.add("MatMul", a, _scaled(b, alpha))
     if c is None or layer.attributes["beta"] == 0:
@@ -89,10 +98,9 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else constant(tensor.array * factor, tensor.dtype, tensor.name)
 
 
+@rule(RESHAPES)
 def _product_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     """MatMul takes leading axes as they are, so they need not be flattened around it."""
-    if layer.op not in RESHAPES:
-        return None
     addition = rewriter.private_producer(layer.operand(0), "Add")
     product = rewriter.private_producer((addition or layer).operand(0), "MatMul")
     flatten = rewriter.feeder(product, RESHAPES)
@@ -106,3 +114,6 @@ def _product_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement:
     x = reshaped(rewriter, flatten.operand(0), (*shape[:-1], weights.dims[0]))
     (result,) = rewriter.copy(product, [x, weights])
     return rewriter.copy(addition, [result, addition.operand(1)])[0] if addition else result
+
+
+_LOWERING = Rules(_chain, _power, _batch_normalization, _gemm, _product_between_reshapes)

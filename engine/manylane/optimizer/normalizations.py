@@ -11,8 +11,14 @@ import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor
 from manylane.optimizer.axes import reduced_axes
-from manylane.optimizer.jumps import approximate
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite, scalar
+from manylane.optimizer.rewriter import (
+    Replacement,
+    Rewriter,
+    Rules,
+    constant,
+    rule,
+    scalar,
+)
 
 
 class _Spread(NamedTuple):
@@ -27,15 +33,14 @@ class _Spread(NamedTuple):
         return rewriter.add(op, x, ones, axis=self.axis - x.rank, epsilon=self.epsilon)
 
 
-def recognise_normalizations(graph: Graph) -> None:
-    if any(layer.op == "ReduceMean" for layer in graph.layers):
-        rewrite(graph, _quotient, _distributed)
+def recognise_normalizations(graph: Graph) -> bool:
+    return graph.has("ReduceMean") and Rules(_quotient, _distributed).rewrite(graph)
 
 
-@approximate
+@rule("Div", "Mul", is_approximate=True)
 def _quotient(rewriter: Rewriter, layer: Layer) -> Replacement:
     """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)` or `x` itself."""
-    if layer.op not in ("Div", "Mul") or layer.output.dtype != np.float32:
+    if layer.output.dtype != np.float32:
         return None
     if layer.op == "Div":
         candidates = [(layer.operand(0), _under_root(rewriter, layer.operand(1), 0.5))]
@@ -51,10 +56,10 @@ def _quotient(rewriter: Rewriter, layer: Layer) -> Replacement:
     return None
 
 
-@approximate
+@rule("Add", is_approximate=True)
 def _distributed(rewriter: Rewriter, layer: Layer) -> Replacement:
     """TensorFlow's `x * f + (bias - mean(x) * f)`, where `f` is `scale / sqrt(variance)`."""
-    if layer.op != "Add" or layer.output.dtype != np.float32:
+    if layer.output.dtype != np.float32:
         return None
     scaled, shift = rewriter.feeder(layer, "Mul"), rewriter.producer(layer.input(1), "Sub")
     offset = rewriter.producer(shift.input(1) if shift else None, "Mul")

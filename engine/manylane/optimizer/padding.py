@@ -5,17 +5,15 @@ from __future__ import annotations
 from manylane.graph import Graph, Layer, Tensor
 from manylane.optimizer.axes import channel_axis, padding
 from manylane.optimizer.quantized import quantize_alike
-from manylane.optimizer.rewriter import Replacement, Rewriter, rewrite, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule, scalar
 
 
-def fold_padding(graph: Graph) -> None:
-    if any(layer.op == "Pad" for layer in graph.layers):
-        rewrite(graph, _fold)
+def fold_padding(graph: Graph) -> bool:
+    return graph.has("Pad") and Rules(_fold).rewrite(graph)
 
 
+@rule("AveragePool", "Conv")
 def _fold(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op not in ("AveragePool", "Conv"):
-        return None
     pad = _zero_pad(rewriter, layer.operand(0))
     if not pad or layer.attributes["auto_pad"] not in ("NOTSET", "VALID"):
         return None

@@ -5,20 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor, subgraphs
+from manylane.operators.arguments import is_float
 from manylane.operators.traits import BIT_EXACT
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, constant
 
 _FLOAT32 = np.dtype(np.float32)
 
 
-def widen_half_precision(graph: Graph) -> None:
+def widen_half_precision(graph: Graph) -> bool:
     """Every layer is put between Casts, and those that the pass itself made cancel each other.
 
     The model's own narrowing Casts stay, and with them their rounding, as do those of `exact`
     tensors.
     """
-    if any(_is_half(tensor) for layer in graph.layers for tensor in layer.operands):
-        rewrite(graph, _Widening())
+    has_halves = any(_is_half(x) for layer in graph.layers for x in layer.inputs if x)
+    return has_halves and Rules(Rule(_Widening())).rewrite(graph)
 
 
 class _Widening:
@@ -56,7 +57,7 @@ class _Widening:
 
 
 def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype.itemsize == 2 and "float" in tensor.dtype.name
+    return tensor.dtype.itemsize == 2 and is_float(tensor.dtype)
 
 
 def _may_widen(layer: Layer) -> bool:

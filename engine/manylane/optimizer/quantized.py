@@ -10,7 +10,13 @@ import numpy as np
 from manylane.graph import Graph, Layer, Tensor, Unknown, expanded
 from manylane.operators.traits import RESHAPES, WEIGHTED
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, scalar
+from manylane.optimizer.rewriter import (
+    Replacement,
+    Rewriter,
+    constant,
+    rule,
+    scalar,
+)
 
 _ARITHMETIC = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 
@@ -36,7 +42,7 @@ def integer_operands(graph: Graph) -> set[Tensor]:
 def quantized_constant(rewriter: Rewriter, tensor: Tensor) -> Layer | None:
     """The layer that dequantizes `tensor` from constants, if that is how it comes about."""
     layer = rewriter.producer(tensor, "DequantizeLinear")
-    return layer if layer and all(each.value is not None for each in layer.operands) else None
+    return layer if layer and layer.is_constant else None
 
 
 def is_per_tensor(quantizer: Layer) -> bool:
@@ -93,10 +99,9 @@ def reshaped_constant(rewriter: Rewriter, tensor: Tensor, shape: Sequence[int]) 
     raise Unknown
 
 
+@rule(RESHAPES, "Transpose")
 def move_quantized_constant(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Transposes or reshapes the integers, so that DequantizeLinear stays next to its reader."""
-    if not layer.is_a(RESHAPES, "Transpose"):
-        return None
     if not quantized_constant(rewriter, x := layer.operand(0)):
         return None
     if layer.op == "Transpose":
@@ -104,8 +109,7 @@ def move_quantized_constant(rewriter: Rewriter, layer: Layer) -> Replacement:
     return reshaped_constant(rewriter, x, [int(dim) for dim in layer.output.dims])
 
 
+@rule("QuantizeLinear")
 def remove_requantization(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if layer.op != "QuantizeLinear":
-        return None
     dequantize = rewriter.producer(layer.operand(0), "DequantizeLinear")
     return dequantize.operand(0) if dequantize and quantize_alike(dequantize, layer) else None

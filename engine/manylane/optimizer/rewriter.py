@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,11 +18,59 @@ from manylane.operators import make_layer
 from manylane.operators.emitter import Emitter
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
-Rule: TypeAlias = Callable[["Rewriter", Layer], Replacement]
+Change: TypeAlias = Callable[["Rewriter", Layer], Replacement]
 """Gives the tensors that take the place of a layer's outputs, or None to keep the layer.
 
-A rule looks only backwards: what comes before the layer has been rewritten already.
+It looks only backwards: what comes before the layer has been rewritten already.
 """
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A change for the layers of some operators or traits, or without any for all layers.
+
+    One that `is_approximate` rounds differently than the layers it replaces.
+    """
+
+    change: Change
+    ops: tuple[Container[str], ...] = ()
+    is_approximate: bool = False
+
+
+def rule(*ops: Container[str], is_approximate: bool = False) -> Callable[[Change], Rule]:
+    return lambda change: Rule(change, ops, is_approximate)
+
+
+class Rules:
+    """The first rule that answers for a layer has its way.
+
+    A rule that needs something unknown, or whose layers would not be valid, has not answered.
+    """
+
+    def __init__(self, *rules: Rule) -> None:
+        self._rules = rules
+        self._by_op: dict[str, list[Rule]] = {}
+
+    def __call__(self, rewriter: Rewriter, layer: Layer) -> Replacement:
+        for each in self._for(layer):
+            if each.is_approximate and layer.output.exact:
+                continue
+            try:
+                if (replacement := each.change(rewriter, layer)) is not None:
+                    return replacement
+            except (Unknown, ModelError):
+                continue
+        return None
+
+    def rewrite(self, graph: Graph) -> bool:
+        """Sweeps the graph if there is a rule for any of its layers. Says whether it changed."""
+        return any(map(self._for, graph.layers)) and Rewriter(graph).sweep(self)
+
+    def _for(self, layer: Layer) -> list[Rule]:
+        if (rules := self._by_op.get(layer.op)) is None:
+            rules = [each for each in self._rules if not each.ops or layer.is_a(*each.ops)]
+            self._by_op[layer.op] = rules
+        return rules
 
 
 class Rewriter(Emitter, Lineage):
@@ -33,32 +81,37 @@ class Rewriter(Emitter, Lineage):
     `layers` are those that were added for the `current` one.
     """
 
+    current: Layer
+
     def __init__(self, graph: Graph) -> None:
-        super().__init__()
+        self.layers = []
         self.graph = graph
         self._waiting = graph.layers[::-1]
         self._kept: dict[Layer, None] = {}
         self.producers = {}
         self._replaced: dict[Tensor, Tensor] = {}
-        self._readers = Counter(graph.outputs)
-        self._readers.update(tensor for layer in graph.layers for tensor in layer.operands)
-        self.current = Layer("", [], [])
+        read = [tensor for layer in graph.layers for tensor in layer.inputs if tensor]
+        self._readers = defaultdict(int, Counter(graph.outputs + read))
 
-    def sweep(self, rule: Rule) -> None:
+    def sweep(self, change: Change) -> bool:
+        """Says whether any layer was replaced."""
+        is_changed = False
         while self._waiting:
             layer = self.current = self._waiting.pop()
-            if replaced := {x: self._resolve(x) for x in layer.inputs if x in self._replaced}:
-                layer.substitute(replaced)
-            self.layers = []
+            if not self._replaced.keys().isdisjoint(layer.inputs):
+                layer.substitute({tensor: self._resolve(tensor) for tensor in layer.operands})
             with locating(layer):
-                replacement = rule(self, layer) if self._is_needed(layer) else ()
+                replacement = change(self, layer) if self._is_needed(layer) else ()
             if replacement is None:
                 self._keep(layer)
             else:
                 self._replace(layer, replacement)
-            self._drop_idle(self.layers)
+                is_changed = True
+            if self.layers:
+                self._drop_idle()
         self._restore_outputs()
         self.graph.layers = list(self._kept)
+        return is_changed
 
     @cached_property
     def input_dims(self) -> dict[Dim | dims.Symbol, tuple[str, Tensor, int]]:
@@ -95,13 +148,13 @@ class Rewriter(Emitter, Lineage):
 
     def sweep_next(self, layers: Sequence[Layer]) -> None:
         for layer in reversed(layers):
-            self._readers.update(map(self._resolve, layer.operands))
+            self._acquire(map(self._resolve, layer.operands))
             self._waiting.append(layer)
 
     def rewire(self, layer: Layer, inputs: Sequence[Tensor | None]) -> None:
         """Gives the layer being rewritten other inputs."""
         former, layer.inputs = layer.operands, list(inputs)
-        self._readers.update(layer.operands)
+        self._acquire(layer.operands)
         self._release(former)
 
     def _emit(
@@ -121,17 +174,18 @@ class Rewriter(Emitter, Lineage):
         name = origin.name if op == origin.op else f"{origin.name}/{op}"
         layer = make_layer(op, inputs, attributes, outputs=count, name=name)
         layer.sources = origin.sources
-        self._readers.update(layer.operands)
+        self._acquire(layer.operands)
         self._keep(layer)
         self.layers.append(layer)
         return layer
 
     def _keep(self, layer: Layer) -> None:
         self._kept[layer] = None
-        self.producers.update(dict.fromkeys(layer.outputs, layer))
+        for tensor in layer.outputs:
+            self.producers[tensor] = layer
 
     def _is_needed(self, layer: Layer) -> bool:
-        return any(self._readers[tensor] for tensor in layer.outputs)
+        return any(map(self._readers.get, layer.outputs))
 
     def _resolve(self, tensor: Tensor) -> Tensor:
         while tensor in self._replaced:
@@ -152,13 +206,17 @@ class Rewriter(Emitter, Lineage):
             heir = self.layers[-1]
             heir.sources = merged_sources([*reversed(absorbed), layer, heir])
 
+    def _acquire(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._readers[tensor] += 1
+
     def _release(self, tensors: Iterable[Tensor]) -> list[Layer]:
         """Takes one reader from each tensor. Gives the layers that are then needed no more."""
         dropped, pending = [], list(tensors)
         while pending:
             tensor = pending.pop()
             self._readers[tensor] -= 1
-            if (layer := self.producer(tensor)) and not self._is_needed(layer):
+            if (layer := self.producers.get(tensor)) and not self._is_needed(layer):
                 del self._kept[layer]
                 for output in layer.outputs:
                     del self.producers[output]
@@ -166,9 +224,10 @@ class Rewriter(Emitter, Lineage):
                 pending += layer.operands
         return dropped
 
-    def _drop_idle(self, layers: Iterable[Layer]) -> None:
+    def _drop_idle(self) -> None:
         """Takes back the layers of a rule that gave up half way."""
-        for layer in layers:
+        added, self.layers = self.layers, []
+        for layer in added:
             if layer in self._kept and not self._is_needed(layer):
                 self._readers[layer.output] += 1
                 self._release([layer.output])
@@ -180,7 +239,7 @@ class Rewriter(Emitter, Lineage):
         for slot, (name, quantization, exact) in enumerate(labels):
             new = self._resolve(self.graph.outputs[slot])
             if new in taken or not self.producer(new):
-                source, new = new, dataclasses.replace(new, value=None, symbolic=None)
+                source, new = new, replace(new, value=None, symbolic=None)
                 self._keep(Layer("Identity", [source], [new], name=name))
             taken.add(new)
             self.graph.outputs[slot] = new
@@ -194,28 +253,6 @@ _MAX_SOURCES = 64
 def merged_sources(layers: Iterable[Layer]) -> tuple[str, ...]:
     names = dict.fromkeys(name for layer in layers for name in layer.sources)
     return tuple(names)[:_MAX_SOURCES]
-
-
-def first_of(*rules: Rule) -> Rule:
-    """The first rule that answers for a layer has its way.
-
-    A rule that needs something unknown, or whose layers would not be valid, has not answered.
-    """
-
-    def first_answer(rewriter: Rewriter, layer: Layer) -> Replacement:
-        for rule in rules:
-            try:
-                if (replacement := rule(rewriter, layer)) is not None:
-                    return replacement
-            except (Unknown, ModelError):
-                continue
-        return None
-
-    return first_answer
-
-
-def rewrite(graph: Graph, *rules: Rule) -> None:
-    Rewriter(graph).sweep(first_of(*rules))
 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:

@@ -6,11 +6,18 @@ import numpy as np
 
 from manylane.graph import Array, Dim, DType, Layer, Shape, Tensor, Unknown, dims
 from manylane.operators.symbolic import objects
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, integers
+from manylane.optimizer.rewriter import (
+    Replacement,
+    Rewriter,
+    constant,
+    integers,
+    rule,
+)
 
 _INT64 = np.dtype(np.int64)
 
 
+@rule()
 def to_dimensions(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Makes one layer of a whole chain of arithmetic on the shapes of the graph's inputs."""
     if layer.op == "Dimensions":

@@ -13,7 +13,7 @@ import numpy as np
 from manylane.graph import Array, Dim, Graph, Layer, Shape, Tensor, Unknown
 from manylane.operators.traits import RESHAPES, SPATIAL
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rewrite
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule
 
 _MAX_STEPS = 5
 _MAX_PLANES = 1 << 20
@@ -21,13 +21,13 @@ _TRIAL_BATCHES = (2, 13)
 """What an open batch size is tried with: rows that get mixed show at any size above 1."""
 
 
-def recognise_channel_shuffles(graph: Graph) -> None:
-    if any(layer.op in SPATIAL for layer in graph.layers):
-        rewrite(graph, _shuffle)
+def recognise_channel_shuffles(graph: Graph) -> bool:
+    return graph.has(SPATIAL) and Rules(_shuffle).rewrite(graph)
 
 
+@rule(RESHAPES, "Gather")
 def _shuffle(rewriter: Rewriter, layer: Layer) -> Replacement:
-    if not layer.is_a(RESHAPES, "Gather") or layer.output.rank < 3:
+    if layer.output.rank < 3:
         return None
     chain, result = [layer], layer.output.dims
     while len(chain) < _MAX_STEPS:

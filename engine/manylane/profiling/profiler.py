@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from manylane.errors import UsageError
 from manylane.profiling.records import RunRecord
@@ -59,14 +57,9 @@ class Profiler:
         with self._lock:
             self._totals = None
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def phase(self, name: str) -> _Phase:
         """Times one stage of a load, in microseconds. Repeats of a name add up."""
-        start = time.perf_counter_ns()
-        try:
-            yield
-        finally:
-            self.phases[name] = self.phases.get(name, 0) + (time.perf_counter_ns() - start) / 1e3
+        return _Phase(self.phases, name)
 
     def samples_next(self) -> bool:
         """Whether to time the request that is being submitted. The runtime asks once for each."""
@@ -83,3 +76,15 @@ class Profiler:
                     self._totals = LayerTotals(run.layers)
                 self._totals.add(run.layer_ns, run.layer_costs)
         return True
+
+
+class _Phase:
+    def __init__(self, phases: dict[str, float], name: str) -> None:
+        self._phases, self._name = phases, name
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter_ns()
+
+    def __exit__(self, *_: object) -> None:
+        elapsed = (time.perf_counter_ns() - self._start) / 1e3
+        self._phases[self._name] = self._phases.get(self._name, 0) + elapsed
