@@ -23,7 +23,7 @@ def constant_of(proto):
     return read_model(proto).layers[0].operand(0).value
 
 
-@pytest.mark.parametrize("count", [0, 7, 40_001])
+@pytest.mark.parametrize("count", [0, 7, 140_001])
 @pytest.mark.parametrize("raw", [True, False])
 @pytest.mark.parametrize("code", sorted(set(TensorProto.DataType.values()) - {0, 8}))
 def test_every_element_type_in_both_encodings(code, raw, count):
@@ -37,7 +37,7 @@ def test_every_element_type_in_both_encodings(code, raw, count):
 
 
 def test_large_weights_are_views_of_the_bytes_wherever_they_are():
-    weights = floats(5000)
+    weights = floats(20_000)
     proto = model("g () => (y) { c = Constant<value_float=0.0>() y = Add(w, c) }", w=weights)
     proto.graph.node[0].attribute[0].CopyFrom(
         helper.make_attribute("value", numpy_helper.from_array(weights))

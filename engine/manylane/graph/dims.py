@@ -9,6 +9,7 @@ symbols cannot answer raises `Unknown`.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -180,6 +181,8 @@ def broadcast(*shapes: Shape) -> Shape:
     """The shape that NumPy's broadcasting gives."""
     result = shapes[0]
     for shape in shapes[1:]:
+        if len(shape) <= len(result) and all(map(operator.is_, shape[::-1], result[::-1])):
+            continue
         pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
         try:
             result = tuple(itertools.starmap(_broadcast, pairs))[::-1]

@@ -63,6 +63,10 @@ class Foresight:
 
     def constants(self, layer: Layer) -> list[Tensor] | None:
         """The outputs of a layer of constants, if it is small enough to compute at once."""
+        if not layer.is_constant:
+            return None
+        if layer.output in self._known:
+            return [self._known[tensor] for tensor in layer.outputs]
         small = all(map(_is_small, (*layer.operands, *layer.outputs)))
         return self._allowance.fold(layer) if small else None
 

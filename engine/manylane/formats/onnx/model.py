@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto
@@ -15,6 +16,9 @@ from manylane.formats.onnx.survey import survey
 from manylane.formats.onnx.values import Decoder, declared_tensor
 from manylane.formats.onnx.wire import CutShort, skeleton
 from manylane.graph import Graph, Tensor
+
+_SMALL_FILE = 128 << 10
+"""Protobuf copies the weights of a smaller one in less time than it takes to lift them out."""
 
 
 def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | None) -> Graph:
@@ -32,7 +36,7 @@ def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | 
 
 def parse(data: bytes, origin: str) -> ModelProto:
     try:
-        proto = ModelProto.FromString(skeleton(data))
+        proto = _decode(data)
     except (ModelError, DecodeError) as error:
         if not data.startswith(b"\x08"):
             raise ModelError(f"{origin} is neither an ONNX nor a TFLite model") from error
@@ -43,6 +47,13 @@ def parse(data: bytes, origin: str) -> ModelProto:
     if not proto.graph.output:
         raise ModelError(f"{origin} has no outputs")
     return proto
+
+
+def _decode(data: bytes) -> ModelProto:
+    if len(data) < _SMALL_FILE:
+        with suppress(DecodeError):  # The skeleton tells better what is wrong.
+            return ModelProto.FromString(data)
+    return ModelProto.FromString(skeleton(data))
 
 
 def declared_inputs(graph: GraphProto) -> list[Tensor]:
