@@ -5,10 +5,10 @@ from __future__ import annotations
 from manylane.errors import ModelError, UsageError
 from manylane.faults import locating
 from manylane.formats.copying import copy_graph
-from manylane.formats.mistakes import mistake
 from manylane.graph import Graph
 from manylane.profiling.profiler import Profiler
 from manylane.sources import Fetched, Source, fetch
+from manylane.sources.mistakes import mistake
 
 
 def read_model(source: Source | Fetched, *, signature: str | None = None) -> Graph:

@@ -42,6 +42,3 @@ class Links(Lineage):
         if len(readers) != 1 or tensor in self.outputs:
             return None
         return readers[0] if not ops or readers[0].is_a(*ops) else None
-
-    def is_used(self, tensor: Tensor) -> bool:
-        return bool(self.consumers[tensor]) or tensor in self.outputs

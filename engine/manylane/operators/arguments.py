@@ -1,4 +1,4 @@
-"""Reading and checking the arguments that many operators share: axes, scalars, indices, types."""
+"""Reading the arguments that many operators share: axes, scalars, indices, floats, channels."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
-from manylane.graph.dims import differ
-from manylane.operators.elements import FLOATS, Elements, family
+from manylane.operators.elements import FLOATS, family
 
 Function = TypeVar("Function", bound=Callable[..., Array])
 
@@ -48,17 +47,6 @@ def whole(value: float, role: str) -> int:
     return math.trunc(value)
 
 
-def require_scalar(tensor: Tensor | None, role: str) -> None:
-    """Checks the size alone, for an input whose value the shape rule does not need."""
-    if tensor is not None and tensor.shape is not None and differ(tensor.size, 1):
-        raise ModelError(f"{role} must be one value, and has shape {list(tensor.shape)}")
-
-
-def require_shape(tensor: Tensor, shape: Shape, role: str) -> None:
-    if tensor.rank != len(shape) or any(map(differ, tensor.dims, shape)):
-        raise ModelError(f"{role} must have shape {list(shape)}, not {list(tensor.dims)}")
-
-
 def with_dim(shape: Shape, axis: int, *dims: Dim) -> Shape:
     """`shape` with one dimension replaced by any number of others."""
     return (*shape[:axis], *dims, *shape[axis + 1 :])
@@ -76,33 +64,6 @@ def checked_indices(indices: Array, size: int) -> Array:
     if outside.any():
         raise ModelError(f"index {indices[outside][0]} is out of range [{-size}, {size - 1}]")
     return np.where(indices < 0, indices + size, indices)
-
-
-def same_type(*tensors: Tensor | None, **_: Any) -> DType:
-    """The type rule of operators whose inputs must all have one element type."""
-    first, *others = (tensor.dtype for tensor in tensors if tensor is not None)
-    for other in others:
-        if other != first:
-            raise ModelError(f"its inputs have different element types, {first} and {other}")
-    return first
-
-
-def require_integers(*tensors: Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None and tensor.dtype.kind not in "iu":
-            raise ModelError(f"input {tensor.name!r} must hold integers, not {tensor.dtype}")
-
-
-def require_family(dtype: DType | None, allowed: Elements, role: str) -> None:
-    """For an element type that an attribute gives, if it gives one."""
-    if dtype is not None and not ((found := family(dtype)) and found in allowed):
-        raise ModelError(f"{role} is {dtype}, and must be a type of {allowed}")
-
-
-def data_then_integers(data: Tensor, *integers: Tensor | None, **_: Any) -> DType:
-    """The type rule of operators that rearrange `data` as their other inputs say."""
-    require_integers(*integers)
-    return data.dtype
 
 
 def is_float(dtype: DType) -> bool:
@@ -129,3 +90,28 @@ def widened(meaning: Function) -> Function:
 def region(parts: Iterable[Any]) -> Any:
     """An index for the leading axes that gives an array, and not a scalar, even if it fixes all."""
     return *parts, ...
+
+
+def split_channels(shape: Shape, channels_last: bool) -> tuple[Dim, Dim, Shape]:
+    """A shape's batch, channels, and spatial dimensions."""
+    if len(shape) < 2:
+        raise ModelError(f"shape {list(shape)} lacks a batch or a channel dimension")
+    return (shape[0], shape[-1], shape[1:-1]) if channels_last else (shape[0], shape[1], shape[2:])
+
+
+def join_channels(batch: Dim, channels: Dim, spatial: Shape, channels_last: bool) -> Shape:
+    return (batch, *spatial, channels) if channels_last else (batch, channels, *spatial)
+
+
+def channels_first(x: Array, channels_last: bool) -> Array:
+    return np.moveaxis(x, -1, 1) if channels_last else x
+
+
+def restore_channels(y: Array, like: Array, channels_last: bool) -> Array:
+    """A channels-first result, in the layout and type of the input it was computed from."""
+    return np.ascontiguousarray(np.moveaxis(y, 1, -1) if channels_last else y, like.dtype)
+
+
+def along(values: Array, axis: int, rank: int) -> Array:
+    """A vector, shaped to broadcast along `axis` of a tensor of `rank` dimensions."""
+    return values.reshape(values.size, *[1] * (rank - 1 - axis))

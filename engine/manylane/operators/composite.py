@@ -14,7 +14,7 @@ place unless one of the load's backends supports it whole.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Tensor
@@ -25,9 +25,9 @@ Flag: TypeAlias = Literal[0, 1]
 Results: TypeAlias = tuple[Tensor, ...]
 
 
-def composite(name: str) -> Callable[[Meaning], Meaning]:
+def composite(name: str, like: Callable[..., Any] | None = None) -> Callable[[Meaning], Meaning]:
     """Adds the decorated expansion to `OPERATORS`. A backend gets the types that it accepted."""
-    return operator(name, is_composite=True, traits=(BIT_EXACT,))
+    return operator(name, is_composite=True, traits=(BIT_EXACT,), like=like)
 
 
 def refuse(op: str, **inputs: Tensor | None) -> None:

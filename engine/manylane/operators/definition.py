@@ -85,6 +85,7 @@ class Operator:
     pure: False for operators that may neither be folded nor merged, such as random ones.
     traits: what passes and backends may assume of it.
     is_composite: `compute` is an expansion, and takes the place of all rules. See `composite.py`.
+    like: for a `compute` that takes `**attributes`, the function whose attributes those are.
     """
 
     name: str
@@ -98,6 +99,7 @@ class Operator:
     takes: tuple[Elements, ...] = (ANYTHING,)
     traits: tuple[Trait, ...] = ()
     is_composite: bool = False
+    like: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         for trait in self.traits:
@@ -106,8 +108,9 @@ class Operator:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        parameters = list(inspect.signature(self.compute).parameters.items())
-        return dict(parameters[1:] if self.is_composite else parameters)
+        own = list(inspect.signature(self.compute).parameters.values())[self.is_composite :]
+        shared = inspect.signature(self.like).parameters.values() if self.like else ()
+        return {p.name: p for p in (*own, *(p for p in shared if p.kind is p.KEYWORD_ONLY))}
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -121,7 +124,8 @@ class Operator:
 
     @cached_property
     def hints(self) -> dict[str, Any]:
-        return typing.get_type_hints(self.compute)
+        shared = typing.get_type_hints(self.like) if self.like else {}
+        return shared | typing.get_type_hints(self.compute)
 
     @cached_property
     def choices(self) -> dict[str, tuple[Any, ...]]:

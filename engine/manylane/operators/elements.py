@@ -5,7 +5,11 @@ from __future__ import annotations
 import enum
 import functools
 
+import numpy as np
+
 from manylane.graph import DType
+
+FLOAT32 = np.dtype(np.float32)
 
 
 class Elements(enum.Flag):

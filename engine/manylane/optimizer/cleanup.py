@@ -160,11 +160,6 @@ def _softmax_between_transposes(rewriter: Rewriter, layer: Layer) -> Replacement
     return transposed(rewriter, result, order)
 
 
-@rule("CastLike")
-def _cast_to_known_type(rewriter: Rewriter, layer: Layer) -> Replacement:
-    return rewriter.add("Cast", layer.operand(0), to=layer.output.dtype, **layer.attributes)
-
-
 @rule("LayerNormalization", "MaxPool")
 def _drop_unread_outputs(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Kernels have no use for the indices of a maximum or the statistics of a normalization."""
@@ -183,7 +178,6 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     _transpose_between_reshapes,
     _merge_reshapes,
     _softmax_between_transposes,
-    _cast_to_known_type,
     _drop_unread_outputs,
     remove_requantization,
 )

@@ -11,14 +11,7 @@ import numpy as np
 
 from manylane.graph import Graph, Layer, Tensor
 from manylane.optimizer.axes import reduced_axes
-from manylane.optimizer.rewriter import (
-    Replacement,
-    Rewriter,
-    Rules,
-    constant,
-    rule,
-    scalar,
-)
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule, scalar
 
 
 class _Spread(NamedTuple):

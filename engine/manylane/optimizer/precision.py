@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from manylane.graph import Graph, Layer, Tensor, subgraphs
 from manylane.operators.arguments import is_float
+from manylane.operators.elements import FLOAT32
 from manylane.operators.traits import BIT_EXACT
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, constant
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 def widen_half_precision(graph: Graph) -> bool:
@@ -40,9 +37,9 @@ class _Widening:
         wide = self._wide.get(tensor)
         if wide is None or (wide.value is None and not rewriter.producer(wide)):
             if tensor.value is None:
-                wide = rewriter.add("Cast", tensor, to=_FLOAT32)
+                wide = rewriter.add("Cast", tensor, to=FLOAT32)
             else:
-                wide = constant(tensor.value, _FLOAT32, tensor.name)
+                wide = constant(tensor.value, FLOAT32, tensor.name)
             self._wide[tensor] = wide
         return wide
 

@@ -10,13 +10,7 @@ import numpy as np
 from manylane.graph import Graph, Layer, Tensor, Unknown, expanded
 from manylane.operators.traits import RESHAPES, WEIGHTED
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.rewriter import (
-    Replacement,
-    Rewriter,
-    constant,
-    rule,
-    scalar,
-)
+from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rule, scalar
 
 _ARITHMETIC = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 

@@ -6,13 +6,7 @@ import numpy as np
 
 from manylane.graph import Array, Dim, DType, Layer, Shape, Tensor, Unknown, dims
 from manylane.operators.symbolic import objects
-from manylane.optimizer.rewriter import (
-    Replacement,
-    Rewriter,
-    constant,
-    integers,
-    rule,
-)
+from manylane.optimizer.rewriter import Replacement, Rewriter, constant, integers, rule
 
 _INT64 = np.dtype(np.int64)
 

@@ -91,11 +91,6 @@ def _scan(node: Node) -> None:
     node.attributes["scan_input_directions"] = node.attributes.pop("directions", None)
 
 
-@upgrade("CastLike")
-def _cast_like(node: Node) -> None:
-    node.become("Cast", node.operand(0), to=node.operand(1).dtype, **node.attributes)
-
-
 @upgrade("Dropout")
 def _dropout(node: Node) -> None:
     x, training = node.operand(0), node.input(2)

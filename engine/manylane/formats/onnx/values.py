@@ -12,13 +12,13 @@ import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto
 
 from manylane.errors import ModelError, UnsupportedError
-from manylane.formats.mistakes import mistake
 from manylane.graph import Array, DType, Kind, Tensor, dims
 from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
 from manylane.operators.arithmetic.casts import bit_width
 from manylane.operators.signature import TYPE_ATTRIBUTES
 from manylane.sources.files import relative_location
+from manylane.sources.mistakes import mistake
 
 _LIST_TYPES = {
     "float_data": np.float32,

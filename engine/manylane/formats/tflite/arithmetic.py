@@ -9,7 +9,7 @@ import numpy as np
 
 from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, translates
 from manylane.graph import Array, Quantization, Tensor
-from manylane.operators.arguments import require_integers, same_type
+from manylane.operators.checks import expect_integers, same_type
 
 _OF_FLOATS = {
     "CEIL": "Ceil",
@@ -130,7 +130,7 @@ def floor_div(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("RIGHT_SHIFT")
 def right_shift(emit: Emitter, x: Tensor, amount: Tensor) -> Tensor:
-    require_integers(x, amount)
+    expect_integers(x, amount)
     amount = emit.raw("Clip", amount, 0, 8 * x.dtype.itemsize - 1)
     return emit.raw("BitShift", x, amount, direction="RIGHT")
 

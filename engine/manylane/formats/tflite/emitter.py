@@ -20,7 +20,8 @@ from manylane.formats.tflite.model import Model, Operation
 from manylane.formats.tflite.tensors import Declared, stored_zero
 from manylane.graph import Array, DType, Graph, Layer, Quantization, Tensor, Unknown
 from manylane.operators import emitter
-from manylane.operators.arguments import is_float, normalize_axis, require_integers
+from manylane.operators.arguments import is_float, normalize_axis
+from manylane.operators.checks import expect_integers
 from manylane.operators.emitter import Operand
 from manylane.operators.foresight import Foresight
 
@@ -106,7 +107,7 @@ class Emitter(emitter.Emitter):
 
         In a run, a negative one becomes so large that whatever reads it refuses it.
         """
-        require_integers(x)
+        expect_integers(x)
         x = x if x.dtype == np.int32 else self.cast(x)
         if (value := self.settled(x).value) is None:
             return self.raw("Where", self.raw("Less", x, 0), _TOO_LARGE[x.dtype.itemsize], x)

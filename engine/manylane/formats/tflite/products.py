@@ -59,7 +59,7 @@ def dense(
 ) -> Tensor:
     """The product with weights of shape [outputs, inputs], plus the bias."""
     product = _matmul(emit, x, emit.transpose(weights, 1, 0), asymmetric)
-    return product if bias is None else emit("Add", product, real_bias(emit, bias, x, weights))
+    return emit.plus(product, real_bias(emit, bias, x, weights))
 
 
 def _matmul(emit: Emitter, a: Tensor, b: Tensor, asymmetric: bool) -> Tensor:

@@ -14,7 +14,7 @@ from manylane.formats.tflite.control import parameter
 from manylane.formats.tflite.emitter import TANH, Emitter, translates
 from manylane.formats.tflite.products import dense, is_dynamic_range, require_symmetric, signed
 from manylane.graph import Array, Tensor
-from manylane.operators.operands import expect_rank, expect_shape
+from manylane.operators.checks import expect_rank, expect_shape
 
 Slots: TypeAlias = Sequence[Tensor | None]
 States: TypeAlias = list[Tensor]

@@ -8,7 +8,7 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import END, Emitter, translates
 from manylane.graph import Array, Tensor
 from manylane.limits import MAX_RANK
-from manylane.operators.operands import expect_shape
+from manylane.operators.checks import expect_shape
 
 
 @translates("SLICE")

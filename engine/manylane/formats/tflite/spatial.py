@@ -18,7 +18,7 @@ from manylane.formats.tflite.products import (
     signed,
 )
 from manylane.graph import Array, Tensor
-from manylane.operators.operands import divide_evenly, expect_positive, expect_shape
+from manylane.operators.checks import divide_evenly, expect_positive, expect_shape
 
 SAME, VALID = 0, 1
 
@@ -155,7 +155,7 @@ def _spread(
     else:
         y = emit("ConvTranspose", x, weights, **attributes)
         y = emit("Pad", y, emit("Neg", emit.vector(0, before, 0, 0, after, 0)))
-        y = y if bias is None else emit("Add", y, bias)
+        y = emit.plus(y, bias)
     return emit.activate(y, options.get("activation", 0))
 
 

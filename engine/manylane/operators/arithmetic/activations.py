@@ -11,8 +11,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
-from manylane.operators.arguments import require_scalar, require_shape, widened
+from manylane.operators.arguments import widened
 from manylane.operators.arithmetic.elementwise import elementwise, erf
+from manylane.operators.checks import expect_scalar, expect_shape
 from manylane.operators.definition import Meaning, Trait
 from manylane.operators.elements import REALS
 from manylane.operators.traits import JUMPS
@@ -49,8 +50,8 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 def clip_shape(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Shape:
-    require_scalar(low, "the lower bound")
-    require_scalar(high, "the upper bound")
+    expect_scalar(low, "the lower bound")
+    expect_scalar(high, "the upper bound")
     return x.dims
 
 
@@ -126,7 +127,7 @@ def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
 
 
 def gated_shape(gate: Tensor, value: Tensor, **_: Any) -> Shape:
-    require_shape(value, gate.dims, "the gated input")
+    expect_shape(value, "the gated input", *gate.dims)
     return gate.dims
 
 

@@ -10,7 +10,9 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Tensor
 from manylane.operators.arguments import is_float, widen
+from manylane.operators.composite import composite
 from manylane.operators.definition import operator, same_shape
+from manylane.operators.emitter import Emitter
 from manylane.operators.traits import BIT_EXACT, ELEMENTWISE, JUMPS
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
@@ -26,9 +28,7 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up"
         return x
     if x.dtype.kind == "O":
         x = _parse(x, to)
-    elif (
-        x.dtype.isbuiltin == _EXTENSION
-    ):  # ml_dtypes converts to and from NumPy's types, not between its own
+    elif x.dtype.isbuiltin == _EXTENSION:  # ml_dtypes does not convert between its own types
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if to.kind == "O":
         return _format(x)
@@ -40,9 +40,11 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up"
     return np.asarray(x).astype(to)
 
 
-@operator("CastLike", shape=same_shape, dtype=lambda x, like, **_: like.dtype)
-def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: RoundMode = "up") -> Array:
-    return cast(x, to=like.dtype, saturate=saturate, round_mode=round_mode)
+@composite("CastLike")
+def cast_like(
+    emit: Emitter, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: RoundMode = "up"
+) -> Tensor:
+    return emit("Cast", x, to=like.dtype, saturate=saturate, round_mode=round_mode)
 
 
 def bit_cast_type(x: Tensor, *, to: DType) -> DType:

@@ -12,7 +12,8 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import broadcast
-from manylane.operators.arguments import same_type, widen, widened
+from manylane.operators.arguments import widen, widened
+from manylane.operators.checks import same_type
 from manylane.operators.definition import Meaning, Trait, always, like_first, operator
 from manylane.operators.elements import (
     ANYTHING,

@@ -13,10 +13,10 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor
 from manylane.graph.dims import broadcast, differ
 from manylane.limits import MAX_EINSUM_INPUTS
-from manylane.operators.arguments import same_type, widen
+from manylane.operators.arguments import widen
+from manylane.operators.checks import expect_rank, expect_stretches, float_type, same_type
 from manylane.operators.definition import operator
 from manylane.operators.elements import BOOLEANS, NUMBERS
-from manylane.operators.operands import expect_rank, expect_stretches, float_type
 from manylane.operators.traits import PRODUCTS, WEIGHTED
 
 

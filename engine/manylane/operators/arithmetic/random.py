@@ -8,10 +8,10 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import require_scalar, whole, widen
+from manylane.operators.arguments import whole, widen
+from manylane.operators.checks import expect_scalar, given_or_like
 from manylane.operators.definition import operator, same_shape
-from manylane.operators.elements import ORDERED, REALS
-from manylane.operators.movement.creation import FLOAT32, given_or_like
+from manylane.operators.elements import FLOAT32, ORDERED, REALS
 
 INT32 = np.dtype(np.int32)
 
@@ -99,8 +99,8 @@ def multinomial(
 def dropout_shapes(
     x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, **_: Any
 ) -> list[Shape]:
-    require_scalar(ratio, "the ratio")
-    require_scalar(training, "training_mode")
+    expect_scalar(ratio, "the ratio")
+    expect_scalar(training, "training_mode")
     return [x.dims, x.dims]
 
 

@@ -10,15 +10,8 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
-from manylane.operators.arguments import (
-    constants,
-    data_then_integers,
-    normalize_axis,
-    require_scalar,
-    widen,
-    widened,
-    with_dim,
-)
+from manylane.operators.arguments import constants, normalize_axis, widen, widened, with_dim
+from manylane.operators.checks import along_axes_shape, data_then_integers, expect_scalar
 from manylane.operators.definition import always, operator
 from manylane.operators.elements import BOOLEANS, FLOATS, NUMBERS, ORDERED
 from manylane.operators.traits import ALONG_AXIS, REDUCTIONS
@@ -120,7 +113,7 @@ operator("ArgMin", **_SEARCH, traits=(ALONG_AXIS,))(_search(np.argmin))
 
 
 def running_shape(x: Tensor, axis: Tensor, **_: Any) -> Shape:
-    require_scalar(axis, "the axis")
+    expect_scalar(axis, "the axis")
     if axis.value is not None:
         normalize_axis(axis.value.item(), x.rank)
     return x.dims
@@ -146,12 +139,7 @@ operator("CumProd", shape=running_shape, dtype=data_then_integers, takes=(NUMBER
 )
 
 
-def along_axis_shape(x: Tensor, *, axis: int) -> Shape:
-    normalize_axis(axis, x.rank)
-    return x.dims
-
-
-@operator("LogCumSumExp", shape=along_axis_shape, takes=(FLOATS,))
+@operator("LogCumSumExp", shape=along_axes_shape, takes=(FLOATS,))
 @widened
 def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
     return np.logaddexp.accumulate(x, axis)

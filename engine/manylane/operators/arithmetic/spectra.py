@@ -11,19 +11,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.arguments import (
-    constants,
-    normalize_axis,
-    require_scalar,
-    scalar,
-    widen,
-    with_dim,
+from manylane.operators.arguments import constants, normalize_axis, scalar, widen, with_dim
+from manylane.operators.checks import (
+    expect_positive,
+    expect_rank,
+    expect_scalar,
+    expect_shape,
+    float_type,
 )
 from manylane.operators.definition import operator
-from manylane.operators.elements import FLOATS, INTEGERS, REALS
-from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
-
-_FLOAT32 = np.dtype(np.float32)
+from manylane.operators.elements import FLOAT32, FLOATS, INTEGERS, REALS
 
 
 def _check_parts(x: Tensor, *allowed: int) -> None:
@@ -152,7 +149,7 @@ _WINDOW = {
 
 
 @operator("HannWindow", **_WINDOW)
-def hann(size: Array, *, output_datatype: DType = _FLOAT32, periodic: int = 1) -> Array:
+def hann(size: Array, *, output_datatype: DType = FLOAT32, periodic: int = 1) -> Array:
     return _cosine_sum(size, (0.5, -0.5), periodic, output_datatype)
 
 
@@ -162,20 +159,20 @@ def hamming(
     *,
     alpha: float = 0.54,
     beta: float = 0.46,
-    output_datatype: DType = _FLOAT32,
+    output_datatype: DType = FLOAT32,
     periodic: int = 1,
 ) -> Array:
     return _cosine_sum(size, (alpha, -beta), periodic, output_datatype)
 
 
 @operator("BlackmanWindow", **_WINDOW)
-def blackman(size: Array, *, output_datatype: DType = _FLOAT32, periodic: int = 1) -> Array:
+def blackman(size: Array, *, output_datatype: DType = FLOAT32, periodic: int = 1) -> Array:
     return _cosine_sum(size, (0.42, -0.5, 0.08), periodic, output_datatype)
 
 
 def mel_shape(bands: Tensor, dft_length: Tensor, *hertz: Tensor, **_: Any) -> Shape:
     for each in hertz:
-        require_scalar(each, "a frequency")
+        expect_scalar(each, "a frequency")
     return scalar(dft_length) // 2 + 1, scalar(bands)
 
 
@@ -193,7 +190,7 @@ def mel_weight_matrix(
     lowest: Array,
     highest: Array,
     *,
-    output_datatype: DType = _FLOAT32,
+    output_datatype: DType = FLOAT32,
 ) -> Array:
     # Even steps in mels are even steps in log(1 + hertz / 700), whatever the constant factor.
     low, high = (np.log1p(float(edge.item()) / 700) for edge in (lowest, highest))

@@ -19,9 +19,9 @@ from manylane.operators.attention.standard import (
     score,
     split_heads,
 )
+from manylane.operators.checks import divide_evenly, expect_positive, expect_rank, expect_together
 from manylane.operators.composite import Flag, Results, composite, refuse
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, expect_together
 
 
 @composite("com.microsoft.GroupQueryAttention")

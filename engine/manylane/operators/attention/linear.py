@@ -10,8 +10,7 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.definition import operator
-from manylane.operators.operands import (
+from manylane.operators.checks import (
     divide_evenly,
     expect_positive,
     expect_rank,
@@ -19,6 +18,7 @@ from manylane.operators.operands import (
     float_type,
     shared_float_type,
 )
+from manylane.operators.definition import operator
 
 
 def linear_attention_shapes(

@@ -9,7 +9,6 @@ import numpy as np
 
 from manylane.errors import UnsupportedError
 from manylane.graph import Tensor
-from manylane.operators.arguments import require_integers
 from manylane.operators.attention.standard import (
     after,
     as_bias,
@@ -20,9 +19,9 @@ from manylane.operators.attention.standard import (
     score,
     split_heads,
 )
+from manylane.operators.checks import expect_integers, expect_rank, expect_together
 from manylane.operators.composite import Flag, Results, composite, refuse
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import expect_rank, expect_together
 from manylane.operators.quantized.wrapped import matmul_integer_to_float
 
 
@@ -34,7 +33,7 @@ def _padding_bias(emit: Emitter, mask: Tensor | None, key: Tensor, penalty: floa
     """
     if mask is None:
         return None
-    require_integers(mask)
+    expect_integers(mask)
     if mask.rank == 4:
         raise UnsupportedError("an attention mask of rank 4")
     if len(expect_rank(mask, "the mask", 1, 2, 3)) > 1:
@@ -127,7 +126,7 @@ def _self_attention(
     return y, emit("Concat", *(emit("Unsqueeze", part, [0]) for part in cache), axis=0)
 
 
-@composite("com.microsoft.Attention")
+@composite("com.microsoft.Attention", like=multi_head_attention)
 def packed_attention(
     emit: Emitter,
     x: Tensor,
@@ -138,14 +137,11 @@ def packed_attention(
     attention_bias: Tensor | None = None,
     past_length: Tensor | None = None,
     *,
-    num_heads: int,
     do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: Flag = 0,
+    **attributes: Any,
 ) -> Results:
     """`rotary_embedding_dim` means nothing without `do_rotary`."""
     refuse("Attention", past_sequence_length=past_length)
@@ -158,20 +154,10 @@ def packed_attention(
         emit.plus(emit("MatMul", x, matrix), part)
         for matrix, part in zip(matrices, biases, strict=True)
     ]
-    return _self_attention(
-        emit,
-        projections,
-        mask,
-        past,
-        attention_bias,
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
+    return _self_attention(emit, projections, mask, past, attention_bias, **attributes)
 
 
-@composite("com.microsoft.QAttention")
+@composite("com.microsoft.QAttention", like=multi_head_attention)
 def quantized_attention(
     emit: Emitter,
     x: Tensor,
@@ -184,12 +170,9 @@ def quantized_attention(
     weights_zero: Tensor | None = None,
     past: Tensor | None = None,
     *,
-    num_heads: int,
     do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: Literal[0] = 0,
-    scale: float = 0.0,
-    unidirectional: Flag = 0,
+    **attributes: Any,
 ) -> Results:
     joined = matmul_integer_to_float(
         emit, x, weights, x_scale, weights_scale, x_zero, weights_zero, bias
@@ -200,8 +183,5 @@ def quantized_attention(
         mask,
         past,
         None,
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
+        **attributes,
     )

@@ -14,15 +14,15 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
-from manylane.operators.composite import Results, composite
-from manylane.operators.emitter import Emitter
-from manylane.operators.operands import (
+from manylane.operators.checks import (
     divide_evenly,
     expect_positive,
     expect_rank,
     expect_together,
     float_type,
 )
+from manylane.operators.composite import Results, composite
+from manylane.operators.emitter import Emitter
 
 _SWAP_HEADS = (0, 2, 1, 3)
 

@@ -14,12 +14,12 @@ from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import differ, unknown
 from manylane.limits import MAX_STRINGS
+from manylane.operators.checks import expect_rank
 from manylane.operators.classical.predictors import Floats, Integers, Strings, as_rows, labels_of
 from manylane.operators.composite import composite
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.elements import FLOATS, INTEGERS, REALS, Elements, family
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import expect_rank
 from manylane.operators.traits import JUMPS
 
 

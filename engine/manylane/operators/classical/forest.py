@@ -21,8 +21,8 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
+from manylane.operators.checks import expect_positive, expect_rank, float_type
 from manylane.operators.definition import operator
-from manylane.operators.operands import expect_positive, expect_rank, float_type
 from manylane.operators.traits import JUMPS, ROW_BY_ROW
 
 MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Tensor
+from manylane.operators.checks import divide_evenly, expect_positive, expect_rank, float_type
 from manylane.operators.composite import Results, composite
 from manylane.operators.definition import operator, same_shape
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import divide_evenly, expect_positive, expect_rank, float_type
 from manylane.operators.traits import ELEMENTWISE
 
 Transform: TypeAlias = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]

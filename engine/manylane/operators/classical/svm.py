@@ -8,6 +8,13 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
+from manylane.operators.checks import (
+    divide_evenly,
+    expect_positive,
+    expect_rank,
+    expect_shape,
+    float_type,
+)
 from manylane.operators.classical.predictors import (
     Floats,
     Integers,
@@ -24,13 +31,6 @@ from manylane.operators.classical.predictors import (
 from manylane.operators.composite import Results, composite
 from manylane.operators.definition import operator
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import (
-    divide_evenly,
-    expect_positive,
-    expect_rank,
-    expect_shape,
-    float_type,
-)
 
 Kernel: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 

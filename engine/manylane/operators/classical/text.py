@@ -16,8 +16,8 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ, unknown
 from manylane.limits import MAX_CHARACTERS, MAX_STRINGS
+from manylane.operators.checks import expect_positive, expect_rank
 from manylane.operators.definition import always, operator, same_shape
-from manylane.operators.operands import expect_positive, expect_rank
 
 
 def _strings(*inputs: Tensor, **_: Any) -> DTypeLike:

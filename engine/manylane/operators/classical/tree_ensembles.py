@@ -78,105 +78,6 @@ def tree_ensemble(
     return transformed(emit, scores, typing.get_args(Transform)[post_transform])
 
 
-@composite("ai.onnx.ml.TreeEnsembleRegressor")
-def tree_regressor(
-    emit: Emitter,
-    x: Tensor,
-    *,
-    n_targets: int,
-    nodes_falsenodeids: Integers,
-    nodes_featureids: Integers,
-    nodes_modes: Strings,
-    nodes_nodeids: Integers,
-    nodes_treeids: Integers,
-    nodes_truenodeids: Integers,
-    target_ids: Integers,
-    target_nodeids: Integers,
-    target_treeids: Integers,
-    aggregate_function: Literal["AVERAGE", "SUM", "MIN", "MAX"] = "SUM",
-    base_values: Floats = (),
-    base_values_as_tensor: Array | None = None,
-    nodes_hitrates: Floats = (),
-    nodes_hitrates_as_tensor: Array | None = None,
-    nodes_missing_value_tracks_true: Integers = (),
-    nodes_values: Floats = (),
-    nodes_values_as_tensor: Array | None = None,
-    post_transform: Transform = "NONE",
-    target_weights: Floats = (),
-    target_weights_as_tensor: Array | None = None,
-) -> Tensor:
-    attributes = dict(locals())
-    weights = _numbers(target_weights, target_weights_as_tensor)
-    tables = _tables(target_treeids, target_nodeids, target_ids, weights, **attributes)
-    scores = _scores(emit, _as_floats(emit, x), tables, n_targets, aggregate_function)
-    scores = _rebased(emit, scores, _numbers(base_values, base_values_as_tensor))
-    return transformed(emit, scores, post_transform)
-
-
-@composite("ai.onnx.ml.TreeEnsembleClassifier")
-def tree_classifier(
-    emit: Emitter,
-    x: Tensor,
-    *,
-    class_ids: Integers,
-    class_nodeids: Integers,
-    class_treeids: Integers,
-    nodes_falsenodeids: Integers,
-    nodes_featureids: Integers,
-    nodes_modes: Strings,
-    nodes_nodeids: Integers,
-    nodes_treeids: Integers,
-    nodes_truenodeids: Integers,
-    base_values: Floats = (),
-    base_values_as_tensor: Array | None = None,
-    class_weights: Floats = (),
-    class_weights_as_tensor: Array | None = None,
-    classlabels_int64s: Integers = (),
-    classlabels_strings: Strings = (),
-    nodes_hitrates: Floats = (),
-    nodes_hitrates_as_tensor: Array | None = None,
-    nodes_missing_value_tracks_true: Integers = (),
-    nodes_values: Floats = (),
-    nodes_values_as_tensor: Array | None = None,
-    post_transform: Transform = "NONE",
-) -> Results:
-    attributes = dict(locals())
-    labels = labels_of(classlabels_int64s, classlabels_strings)
-    weights = _numbers(class_weights, class_weights_as_tensor)
-    base = _numbers(base_values, base_values_as_tensor)
-    # Exporters give a binary model one score: a probability, or a margin if it can be negative.
-    binary = len(labels) == 2 and len(set(class_ids)) == 1
-    columns = [0] * len(class_ids) if binary else class_ids
-    tables = _tables(class_treeids, class_nodeids, columns, weights, **attributes)
-    scores = _scores(emit, _as_floats(emit, x), tables, 1 if binary else len(labels), "SUM")
-    scores = _rebased(emit, scores, base[-1:] if binary else base)
-    if binary:
-        is_probability = post_transform == "NONE" and (weights >= 0).all()
-        scores = two_sided(emit, scores, float(is_probability))
-    return best_label(emit, scores, labels), transformed(emit, scores, post_transform)
-
-
-def _numbers(listed: Floats, tensor: Array | None) -> Array:
-    if tensor is not None and family(tensor.dtype) not in (FLOATS, INTEGERS):
-        raise ModelError(f"one of its tables holds {tensor.dtype}, and must hold numbers")
-    return np.array(listed if tensor is None else tensor, np.float64).ravel()
-
-
-def _as_floats(emit: Emitter, x: Tensor) -> Tensor:
-    return as_rows(emit, x, np.float64 if x.dtype == np.float64 else np.float32)
-
-
-def _scores(emit: Emitter, x: Tensor, tables: dict[str, Array], count: int, how: str) -> Tensor:
-    y = emit("Forest", x, targets=count, aggregate="SUM" if how == "AVERAGE" else how, **tables)
-    return emit("Div", y, float(len(tables["roots"]))) if how == "AVERAGE" else y
-
-
-def _rebased(emit: Emitter, scores: Tensor, base: Array) -> Tensor:
-    if base.any():
-        scores = emit("Add", scores, base.astype(scores.dtype))
-    return emit.cast(scores, np.float32)
-
-
 def _tables(
     leaf_trees: Integers,
     leaf_nodes: Integers,
@@ -187,12 +88,13 @@ def _tables(
     nodes_nodeids: Integers,
     nodes_modes: Strings,
     nodes_featureids: Integers,
-    nodes_values: Floats,
-    nodes_values_as_tensor: Array | None,
     nodes_falsenodeids: Integers,
     nodes_truenodeids: Integers,
-    nodes_missing_value_tracks_true: Integers,
-    **_: Any,
+    nodes_hitrates: Floats = (),
+    nodes_hitrates_as_tensor: Array | None = None,
+    nodes_missing_value_tracks_true: Integers = (),
+    nodes_values: Floats = (),
+    nodes_values_as_tensor: Array | None = None,
 ) -> dict[str, Array]:
     """A Forest's tables, from lists in which a node is known by its tree's id and its own."""
     codes = {mode: code for code, mode in enumerate((*MODES[:-1], "LEAF"))}
@@ -238,3 +140,80 @@ def _tables(
         "leaf_targets": integers(leaf_targets, np.int32)[by_leaf],
         "leaf_weights": leaf_weights[by_leaf],
     }
+
+
+@composite("ai.onnx.ml.TreeEnsembleRegressor", like=_tables)
+def tree_regressor(
+    emit: Emitter,
+    x: Tensor,
+    *,
+    n_targets: int,
+    target_ids: Integers,
+    target_nodeids: Integers,
+    target_treeids: Integers,
+    aggregate_function: Literal["AVERAGE", "SUM", "MIN", "MAX"] = "SUM",
+    base_values: Floats = (),
+    base_values_as_tensor: Array | None = None,
+    post_transform: Transform = "NONE",
+    target_weights: Floats = (),
+    target_weights_as_tensor: Array | None = None,
+    **attributes: Any,
+) -> Tensor:
+    weights = _numbers(target_weights, target_weights_as_tensor)
+    tables = _tables(target_treeids, target_nodeids, target_ids, weights, **attributes)
+    scores = _scores(emit, _as_floats(emit, x), tables, n_targets, aggregate_function)
+    scores = _rebased(emit, scores, _numbers(base_values, base_values_as_tensor))
+    return transformed(emit, scores, post_transform)
+
+
+@composite("ai.onnx.ml.TreeEnsembleClassifier", like=_tables)
+def tree_classifier(
+    emit: Emitter,
+    x: Tensor,
+    *,
+    class_ids: Integers,
+    class_nodeids: Integers,
+    class_treeids: Integers,
+    base_values: Floats = (),
+    base_values_as_tensor: Array | None = None,
+    class_weights: Floats = (),
+    class_weights_as_tensor: Array | None = None,
+    classlabels_int64s: Integers = (),
+    classlabels_strings: Strings = (),
+    post_transform: Transform = "NONE",
+    **attributes: Any,
+) -> Results:
+    labels = labels_of(classlabels_int64s, classlabels_strings)
+    weights = _numbers(class_weights, class_weights_as_tensor)
+    base = _numbers(base_values, base_values_as_tensor)
+    # Exporters give a binary model one score: a probability, or a margin if it can be negative.
+    binary = len(labels) == 2 and len(set(class_ids)) == 1
+    columns = [0] * len(class_ids) if binary else class_ids
+    tables = _tables(class_treeids, class_nodeids, columns, weights, **attributes)
+    scores = _scores(emit, _as_floats(emit, x), tables, 1 if binary else len(labels), "SUM")
+    scores = _rebased(emit, scores, base[-1:] if binary else base)
+    if binary:
+        is_probability = post_transform == "NONE" and (weights >= 0).all()
+        scores = two_sided(emit, scores, float(is_probability))
+    return best_label(emit, scores, labels), transformed(emit, scores, post_transform)
+
+
+def _numbers(listed: Floats, tensor: Array | None) -> Array:
+    if tensor is not None and family(tensor.dtype) not in (FLOATS, INTEGERS):
+        raise ModelError(f"one of its tables holds {tensor.dtype}, and must hold numbers")
+    return np.array(listed if tensor is None else tensor, np.float64).ravel()
+
+
+def _as_floats(emit: Emitter, x: Tensor) -> Tensor:
+    return as_rows(emit, x, np.float64 if x.dtype == np.float64 else np.float32)
+
+
+def _scores(emit: Emitter, x: Tensor, tables: dict[str, Array], count: int, how: str) -> Tensor:
+    y = emit("Forest", x, targets=count, aggregate="SUM" if how == "AVERAGE" else how, **tables)
+    return emit("Div", y, float(len(tables["roots"]))) if how == "AVERAGE" else y
+
+
+def _rebased(emit: Emitter, scores: Tensor, base: Array) -> Tensor:
+    if base.any():
+        scores = emit("Add", scores, base.astype(scores.dtype))
+    return emit.cast(scores, np.float32)

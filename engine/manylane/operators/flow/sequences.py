@@ -9,15 +9,10 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Kind, Shape, Tensor, Value
 from manylane.limits import MAX_SEQUENCE_LENGTH, MAX_TENSOR_BYTES
-from manylane.operators.arguments import (
-    data_then_integers,
-    normalize_axis,
-    require_integers,
-    same_type,
-    with_dim,
-)
+from manylane.operators.arguments import normalize_axis, with_dim
+from manylane.operators.checks import data_then_integers, expect_integers, same_type
 from manylane.operators.definition import always, operator
-from manylane.operators.movement.creation import FLOAT32
+from manylane.operators.elements import FLOAT32
 
 
 def check_sequence_size(length: int, nbytes: int) -> None:
@@ -56,7 +51,7 @@ def sequence_construct(first: Array, *others: Array) -> list[Array]:
 
 
 def insert_type(sequence: Tensor, tensor: Tensor, position: Tensor | None = None) -> DType:
-    require_integers(position)
+    expect_integers(position)
     return same_type(sequence, tensor)
 
 

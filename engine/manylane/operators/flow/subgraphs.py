@@ -16,7 +16,8 @@ from manylane.graph import Array, Dim, Graph, Layer, Shape, Tensor, Value
 from manylane.graph.dims import unknown
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.application import check_size
-from manylane.operators.arguments import normalize_axis, require_integers
+from manylane.operators.arguments import normalize_axis
+from manylane.operators.checks import expect_integers
 from manylane.operators.definition import Body, Steps, operator
 from manylane.operators.flow.sequences import check_sequence_size, only
 
@@ -119,7 +120,7 @@ def loop_results(
 ) -> list[Tensor]:
     carried = len(values) - captures
     _check_call(body, 2 + len(values), 1 + carried)
-    require_integers(limit)
+    expect_integers(limit)
     _check_flag(condition)
     _check_flag(body.outputs[0])
     finals = map(_either, values[:carried], body.outputs[1:])

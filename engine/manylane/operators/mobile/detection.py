@@ -8,13 +8,9 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
+from manylane.operators.checks import expect_positive, expect_rank, expect_shape, shared_float_type
 from manylane.operators.definition import operator
-from manylane.operators.operands import (
-    expect_positive,
-    expect_rank,
-    expect_shape,
-    shared_float_type,
-)
+from manylane.operators.spatial.boxes import suppress
 
 
 def detection_shapes(
@@ -106,15 +102,7 @@ def _decode(offsets: Array, anchors: Array) -> Array:
 
 
 def _suppress(corners: Array, scores: Array, limit: int, least: float, overlap: float) -> Array:
-    """Takes the best box that is left and drops those that overlap it, up to `limit` times."""
+    """Up to `limit` of the boxes that score `least` or more, best first."""
     left = np.flatnonzero(scores >= least)
     left = left[np.argsort(-scores[left], kind="stable")]
-    kept: list[int] = []
-    while len(left) and len(kept) < limit:
-        kept.append(left[0])
-        boxes = corners[left]
-        areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
-        sides = np.minimum(boxes[1:, 2:], boxes[0, 2:]) - np.maximum(boxes[1:, :2], boxes[0, :2])
-        shared = np.prod(np.maximum(sides, 0), axis=1)
-        left = left[1:][~(shared / (areas[0] + areas[1:] - shared) > overlap)]
-    return np.array(kept, np.int64)
+    return np.array(suppress(corners[:, :2], corners[:, 2:], left, limit, overlap), np.int64)

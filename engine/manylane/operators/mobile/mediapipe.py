@@ -10,13 +10,8 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
+from manylane.operators.checks import expect_positive, expect_rank, expect_shape, shared_float_type
 from manylane.operators.definition import operator
-from manylane.operators.operands import (
-    expect_positive,
-    expect_rank,
-    expect_shape,
-    shared_float_type,
-)
 from manylane.operators.spatial.windows import AutoPad, taps, window
 
 

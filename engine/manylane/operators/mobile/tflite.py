@@ -8,9 +8,9 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import normalize_axis, require_integers, scalar
+from manylane.operators.arguments import normalize_axis, scalar
+from manylane.operators.checks import expect_integers, expect_positive, expect_shape, float_type
 from manylane.operators.definition import always, operator
-from manylane.operators.operands import expect_positive, expect_shape, float_type
 
 
 def quantize_rows_shapes(x: Tensor, *, axis: int, **_: Any) -> list[Shape]:
@@ -51,7 +51,7 @@ def _round_away(x: Array) -> Array:
 
 def rfft2d_shape(x: Tensor, lengths: Tensor) -> Shape:
     float_type(x)
-    require_integers(lengths)
+    expect_integers(lengths)
     expect_shape(lengths, "the lengths", 2)
     normalize_axis(-2, x.rank)
     height, width = lengths.ints()
@@ -78,7 +78,7 @@ def complex_parts(x: Array) -> tuple[Array, Array, Array]:
 
 
 def nearest_shape(length: Tensor, count: Tensor, **_: Any) -> Shape:
-    require_integers(length, count)
+    expect_integers(length, count)
     expect_positive(length=scalar(length), size=scalar(count))
     return (scalar(count),)
 

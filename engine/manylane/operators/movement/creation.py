@@ -10,27 +10,23 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div, maximum
-from manylane.operators.arguments import (
-    constants,
+from manylane.operators.arguments import constants, is_float, normalize_axis, scalar, whole
+from manylane.operators.checks import (
     data_then_integers,
-    is_float,
-    normalize_axis,
-    require_integers,
-    require_scalar,
+    expect_integers,
+    expect_rank,
+    expect_scalar,
+    given_or_like,
     same_type,
-    scalar,
-    whole,
 )
 from manylane.operators.definition import operator
-from manylane.operators.elements import ANYTHING, BOOLEANS, QUANTIZED, REALS
+from manylane.operators.elements import ANYTHING, BOOLEANS, FLOAT32, QUANTIZED, REALS
 from manylane.operators.traits import JUMPS, REPEATERS
 from manylane.tracing import single
 
-FLOAT32 = np.dtype(np.float32)
-
 
 def fill_type(shape: Tensor, *, value: Array | None = None) -> DType:
-    require_integers(shape)
+    expect_integers(shape)
     if value is not None and value.size != 1:
         raise ModelError(f"the value must be one element, and has {value.size}")
     return FLOAT32 if value is None else value.dtype
@@ -77,23 +73,13 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: Any = FLOAT3
     return (first + np.arange(int(count)) * step).astype(start.dtype)
 
 
-def eye_shape(x: Tensor, **_: Any) -> Shape:
-    if x.rank != 2:
-        raise ModelError(f"the input must be a matrix, and has shape {list(x.dims)}")
-    return x.dims
-
-
-def given_or_like(x: Tensor, *, dtype: DType | None = None, **_: Any) -> DType:
-    return x.dtype if dtype is None else dtype
-
-
-@operator("EyeLike", shape=eye_shape, dtype=given_or_like)
+@operator("EyeLike", shape=lambda x, **_: expect_rank(x, "the input", 2), dtype=given_or_like)
 def eye_like(x: Array, *, dtype: DType | None = None, k: int = 0) -> Array:
     return np.eye(x.shape[0], x.shape[1], k, x.dtype if dtype is None else dtype)
 
 
 def trilu_shape(x: Tensor, k: Tensor | None = None, **_: Any) -> Shape:
-    require_scalar(k, "the diagonal")
+    expect_scalar(k, "the diagonal")
     if x.rank < 2:
         raise ModelError(f"the input must hold matrices, and has shape {list(x.dims)}")
     return x.dims

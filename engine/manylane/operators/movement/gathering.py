@@ -7,13 +7,8 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.arguments import (
-    checked_indices,
-    data_then_integers,
-    normalize_axis,
-    region,
-    with_dim,
-)
+from manylane.operators.arguments import checked_indices, normalize_axis, region, with_dim
+from manylane.operators.checks import data_then_integers
 from manylane.operators.definition import operator
 from manylane.operators.traits import MOVES
 

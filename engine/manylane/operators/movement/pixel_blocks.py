@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from manylane.graph import Array, Shape, Tensor
-from manylane.operators.definition import operator
-from manylane.operators.operands import (
+from manylane.operators.arguments import (
     channels_first,
-    divide_evenly,
-    expect_positive,
-    expect_rank,
     join_channels,
     restore_channels,
     split_channels,
 )
+from manylane.operators.checks import divide_evenly, expect_positive, expect_rank
+from manylane.operators.definition import operator
 from manylane.operators.traits import SPATIAL
 
 

@@ -9,15 +9,8 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import differ
-from manylane.operators.arguments import (
-    normalize_axis,
-    region,
-    require_integers,
-    require_shape,
-    same_type,
-    widen,
-    with_dim,
-)
+from manylane.operators.arguments import normalize_axis, region, widen, with_dim
+from manylane.operators.checks import expect_integers, expect_rank, expect_shape, same_type
 from manylane.operators.definition import operator
 from manylane.operators.elements import ANYTHING, INTEGERS
 from manylane.operators.movement.gathering import (
@@ -26,7 +19,6 @@ from manylane.operators.movement.gathering import (
     gather_nd_shape,
     tuple_positions,
 )
-from manylane.operators.operands import expect_rank
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -42,7 +34,7 @@ _COMBINE: dict[str, np.ufunc] = {
 def scatter_type(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str, **_: Any) -> DType:
     if reduction != "none" and x.dtype.hasobject:
         raise ModelError(f"strings cannot be combined by {reduction!r}")
-    require_integers(indices)
+    expect_integers(indices)
     return same_type(x, updates)
 
 
@@ -67,7 +59,7 @@ def _quotient(totals: Array, counts: Array) -> Array:
 def scatter_elements_shape(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, **_: Any
 ) -> Shape:
-    require_shape(updates, gather_elements_shape(x, indices, axis=axis), "the updates")
+    expect_shape(updates, "the updates", *gather_elements_shape(x, indices, axis=axis))
     return x.dims
 
 
@@ -79,7 +71,7 @@ def scatter_elements(
 
 
 def scatter_nd_shape(x: Tensor, indices: Tensor, updates: Tensor, **_: Any) -> Shape:
-    require_shape(updates, gather_nd_shape(x, indices), "the updates")
+    expect_shape(updates, "the updates", *gather_nd_shape(x, indices))
     return x.dims
 
 
@@ -95,16 +87,16 @@ def tensor_scatter_shape(
     if axis == 0:
         raise ModelError("the axis cannot be the batch's")
     length = expect_rank(update, "the update", cache.rank)[axis]
-    require_shape(update, with_dim(cache.dims, axis, length), "the update")
+    expect_shape(update, "the update", *with_dim(cache.dims, axis, length))
     if starts is not None:
-        require_shape(starts, cache.dims[:1], "the write indices")
+        expect_shape(starts, "the write indices", *cache.dims[:1])
     return cache.dims
 
 
 def tensor_scatter_type(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, **_: Any
 ) -> DType:
-    require_integers(starts)
+    expect_integers(starts)
     return same_type(cache, update)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import unknown
-from manylane.operators.arguments import data_then_integers, normalize_axis, scalar, widen, with_dim
+from manylane.operators.arguments import normalize_axis, scalar, widen, with_dim
+from manylane.operators.checks import data_then_integers, expect_rank
 from manylane.operators.definition import always, operator
 from manylane.operators.elements import ANYTHING, INTEGERS, ORDERED
-from manylane.operators.operands import expect_rank
 from manylane.operators.traits import ALONG_AXIS
 
 INT64 = np.dtype(np.int64)

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, Shape, Tensor, Unknown, Value
 from manylane.graph.dims import differ, maximum, nonnegative, unknown, vanishes_with
-from manylane.operators.arguments import (
-    constants,
-    data_then_integers,
-    normalize_axes,
-    normalize_axis,
-    with_dim,
-)
+from manylane.operators.arguments import constants, normalize_axes, normalize_axis, with_dim
+from manylane.operators.checks import data_then_integers
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.traits import BIT_EXACT, ELEMENTWISE, MOVES, RESHAPES, SHAPE_READERS
 
@@ -57,20 +51,20 @@ def reshape_shape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Shape:
     if -1 in dims:
         open_axis = dims.index(-1)
         before, after = dims[:open_axis], dims[open_axis + 1 :]
-        rest = _product((*before, *after))
+        rest = math.prod((*before, *after))
         if rest == 0:
             raise _cannot_reshape(x, wanted)
         dims = [*before, x.size // rest, *after]
         if not isinstance(dims[open_axis], int):
             return tuple(dims)
-    if any(isinstance(dim, int) and dim < 0 for dim in dims) or differ(_product(dims), x.size):
+    if any(isinstance(dim, int) and dim < 0 for dim in dims) or differ(math.prod(dims), x.size):
         raise _cannot_reshape(x, wanted)
     return tuple(dims)
 
 
 def _computed(x: Tensor, wanted: list[Dim], axis: int, allowzero: int) -> Dim:
     """What an element of the target stands for, given that it may turn out to be 0 or -1."""
-    dim, rest = wanted[axis], _product(with_dim(tuple(wanted), axis))
+    dim, rest = wanted[axis], math.prod(with_dim(tuple(wanted), axis))
     own = x.dims[axis] if axis < x.rank and not allowzero else 0
     if isinstance(dim, int) or dim == own:
         return dim
@@ -93,7 +87,7 @@ def flatten_shape(x: Tensor, *, axis: int = 1) -> Shape:
     if x.shape is None:
         return (unknown(), unknown())
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
-    return (_product(x.shape[:axis]), _product(x.shape[axis:]))
+    return (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @operator("Flatten", shape=flatten_shape, traits=(RESHAPES,))
@@ -153,10 +147,6 @@ def transpose_shape(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Shape:
 @operator("Transpose", shape=transpose_shape, traits=(MOVES,))
 def transpose(x: Array, *, perm: tuple[int, ...] | None = None) -> Array:
     return x.transpose(permutation(x.ndim, perm))
-
-
-def _product(dims: Any) -> Dim:
-    return math.prod(dims)
 
 
 def _cannot_reshape(x: Tensor, wanted: list[Dim]) -> ModelError:

@@ -9,17 +9,8 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor, Unknown
 from manylane.graph.dims import broadcast, ceil_div, differ, maximum, minimum, unknown
-from manylane.operators.arguments import (
-    constants,
-    data_then_integers,
-    normalize_axes,
-    normalize_axis,
-    region,
-    require_integers,
-    require_scalar,
-    same_type,
-    with_dim,
-)
+from manylane.operators.arguments import constants, normalize_axes, normalize_axis, region, with_dim
+from manylane.operators.checks import data_then_integers, expect_integers, expect_scalar, same_type
 from manylane.operators.definition import operator
 from manylane.operators.traits import ALONG_AXIS, MOVES, REPEATERS
 from manylane.tracing import surely, where
@@ -40,11 +31,7 @@ class Span(NamedTuple):
 
 
 def slice_spans(
-    x: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    axes: Tensor | None = None,
-    steps: Tensor | None = None,
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> list[Span]:
     """What a Slice takes from each axis of `x`."""
     dims, firsts, lasts = x.dims, starts.ints(), ends.ints()
@@ -216,7 +203,7 @@ def pad_shape(
     *,
     mode: PadMode = "constant",
 ) -> Shape:
-    require_scalar(value, "the padding value")
+    expect_scalar(value, "the padding value")
     dims = []
     for size, (before, after) in zip(x.dims, pad_widths(x, pads, axes), strict=True):
         dims.append(size + before + after)
@@ -231,7 +218,7 @@ def pad_shape(
 def pad_type(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, **_: Any
 ) -> DType:
-    require_integers(pads, axes)
+    expect_integers(pads, axes)
     return same_type(x, value)
 
 

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import DType, Tensor
 from manylane.limits import MAX_WINDOW
-from manylane.operators.arguments import normalize_axis, require_integers
-from manylane.operators.composite import Results, composite
-from manylane.operators.emitter import Emitter
-from manylane.operators.movement.creation import FLOAT32
-from manylane.operators.operands import (
+from manylane.operators.arguments import normalize_axis
+from manylane.operators.arithmetic.matrices import gemm
+from manylane.operators.checks import (
+    expect_integers,
     expect_positive,
     expect_rank,
     expect_shape,
     expect_together,
     shared_float_type,
 )
-from manylane.operators.spatial.windows import AutoPad, Ints
+from manylane.operators.composite import Results, composite
+from manylane.operators.elements import FLOAT32
+from manylane.operators.emitter import Emitter
+from manylane.operators.neural.normalization import rms_norm
+from manylane.operators.spatial.convolution import conv
 
 Activation: TypeAlias = Literal[
     "",
@@ -60,7 +63,7 @@ def quick_gelu(emit: Emitter, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return emit("Mul", x, emit("Sigmoid", emit.scale(x, alpha)))
 
 
-@composite("com.microsoft.FusedConv")
+@composite("com.microsoft.FusedConv", like=conv)
 def fused_conv(
     emit: Emitter,
     x: Tensor,
@@ -70,17 +73,9 @@ def fused_conv(
     *,
     activation: Activation = "",
     activation_params: Sequence[float] = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Tensor:
-    sliding = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    y = emit.plus(
-        emit("Conv", x, weights, bias, group=group, kernel_shape=kernel_shape, **sliding), residual
-    )
+    y = emit.plus(emit("Conv", x, weights, bias, **attributes), residual)
     if len(activation_params) > 2:
         raise ModelError(f"it has {len(activation_params)} activation_params, and takes 2 at most")
     if activation == "Clip":
@@ -89,25 +84,18 @@ def fused_conv(
     return emit(activation, y, **parameters) if activation else y
 
 
-@composite("BatchedGemm")
+@composite("BatchedGemm", like=gemm)
 def batched_gemm(
-    emit: Emitter,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    emit: Emitter, a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     """ONNX lets A have any rank, whereas in a graph Gemm is always a product of two matrices."""
     expect_rank(b, "B", 2)
-    y = fused_matmul(emit, a, b, alpha=alpha, transA=transA, transB=transB)
+    beta = attributes.pop("beta")
+    y = fused_matmul(emit, a, b, **attributes)
     return y if c is None or beta == 0 else emit("Add", y, emit.scale(c, beta))
 
 
-@composite("com.microsoft.FusedGemm")
+@composite("com.microsoft.FusedGemm", like=gemm)
 def fused_gemm(
     emit: Emitter,
     a: Tensor,
@@ -118,12 +106,9 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Tensor:
-    y = emit("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = emit("Gemm", a, b, c, **attributes)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     parameters = {name: value for name, value in given.items() if value is not None}
     return emit(activation, y, **parameters) if activation else y
@@ -220,23 +205,16 @@ def causal_conv(
     return y if activation == "none" else emit("Swish", y), state
 
 
-@composite("SimplifiedLayerNormalization")
-def simplified_layer_norm(
-    emit: Emitter,
-    x: Tensor,
-    scale: Tensor,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: DType = FLOAT32,
-) -> Results:
-    y = emit("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+@composite("SimplifiedLayerNormalization", like=rms_norm)
+def simplified_layer_norm(emit: Emitter, x: Tensor, scale: Tensor, **attributes: Any) -> Results:
+    y = emit("RMSNormalization", x, scale, **attributes)
     if emit.output_count == 1:
         return (y,)
-    return y, _inverse_rms(emit, emit.cast(x, stash_type), axis, epsilon)
+    return y, _inverse_rms(emit, x, **attributes)
 
 
-def _inverse_rms(emit: Emitter, x: Tensor, axis: int, epsilon: float) -> Tensor:
+def _inverse_rms(emit: Emitter, x: Tensor, axis: int, epsilon: float, stash_type: DType) -> Tensor:
+    x = emit.cast(x, stash_type)
     axes = [-1] if axis == -1 else range(normalize_axis(axis, x.rank), x.rank)
     mean_square = emit("ReduceMean", emit("Mul", x, x), list(axes))
     return emit("Reciprocal", emit("Sqrt", emit("Add", mean_square, float(epsilon))))
@@ -274,7 +252,7 @@ def skip_rms_norm(
     y = emit("RMSNormalization", total, scale, epsilon=epsilon)
     if emit.output_count == 1:
         return (y,)
-    inverse = _inverse_rms(emit, emit.cast(total, np.float32), -1, epsilon)
+    inverse = _inverse_rms(emit, total, -1, epsilon, FLOAT32)
     return y, emit("ConstantOfShape", emit("Shape", inverse)), inverse, total
 
 
@@ -295,7 +273,7 @@ def embed_layer_norm(
     mask_index_type: Literal[0, 1] = 1,
 ) -> Results:
     expect_together(segment_ids=segments, segment_embedding=segment_table)
-    require_integers(mask)
+    expect_integers(mask)
     placed = emit("Gather", position_table, positions or emit.indices(tokens, 1))
     total = emit("Add", emit("Gather", word_table, tokens), placed)
     if segments is not None:

@@ -8,12 +8,12 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
-from manylane.operators.arguments import widen
+from manylane.operators.arguments import split_channels, widen
+from manylane.operators.checks import expect_shape, float_type
 from manylane.operators.composite import Results, composite
 from manylane.operators.definition import operator
 from manylane.operators.elements import FLOATS, INTEGERS
 from manylane.operators.emitter import Emitter
-from manylane.operators.operands import expect_shape, float_type, split_channels
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
@@ -53,16 +53,9 @@ def negative_log_likelihood(
     return np.asarray(loss, x.dtype)
 
 
-@composite("SoftmaxCrossEntropyLoss")
+@composite("SoftmaxCrossEntropyLoss", like=negative_log_likelihood)
 def softmax_cross_entropy(
-    emit: Emitter,
-    scores: Tensor,
-    targets: Tensor,
-    weights: Tensor | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    emit: Emitter, scores: Tensor, targets: Tensor, weights: Tensor | None = None, **attributes: Any
 ) -> Results:
     x = emit("LogSoftmax", scores, axis=1)
-    settings = {"ignore_index": ignore_index, "reduction": reduction}
-    return emit("NegativeLogLikelihoodLoss", x, targets, weights, **settings), x
+    return emit("NegativeLogLikelihoodLoss", x, targets, weights, **attributes), x

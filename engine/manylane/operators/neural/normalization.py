@@ -10,24 +10,26 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import normalize_axes, normalize_axis, widen
-from manylane.operators.definition import operator
-from manylane.operators.elements import FLOATS
-from manylane.operators.operands import (
+from manylane.operators.arguments import (
     along,
     channels_first,
+    normalize_axis,
+    restore_channels,
+    split_channels,
+    widen,
+)
+from manylane.operators.checks import (
+    along_axes_shape,
     divide_evenly,
     expect_positive,
     expect_shape,
     expect_stretches,
     float_type,
-    restore_channels,
     shared_float_type,
-    split_channels,
 )
+from manylane.operators.definition import operator
+from manylane.operators.elements import FLOAT32, FLOATS
 from manylane.operators.traits import ALONG_AXIS, JUMPS, ROW_BY_ROW, SPATIAL
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -108,7 +110,7 @@ def layer_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: DType = _FLOAT32,
+    stash_type: DType = FLOAT32,
 ) -> tuple[Array, Array, Array]:
     wide = _stashed(x, stash_type)
     mean, variance = _moments(wide, _trailing(x, axis))
@@ -130,12 +132,7 @@ def layer_norm(
     takes=(FLOATS,),
 )
 def rms_norm(
-    x: Array,
-    scale: Array,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: DType = _FLOAT32,
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
 ) -> Array:
     wide = _stashed(x, stash_type)
     y = wide / np.sqrt(_mean(np.square(wide), _trailing(x, axis)) + epsilon) * widen(scale)
@@ -160,7 +157,7 @@ def group_norm(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: DType = _FLOAT32,
+    stash_type: DType = FLOAT32,
     channels_last: bool = False,
 ) -> Array:
     image = _stashed(channels_first(x, channels_last), stash_type)
@@ -181,13 +178,6 @@ def instance_norm(
     return group_norm(
         x, scale, bias, num_groups=groups, epsilon=epsilon, channels_last=channels_last
     )
-
-
-def along_axes_shape(
-    x: Tensor, *, axis: int = 0, axes: Sequence[int] | None = None, **_: Any
-) -> Shape:
-    normalize_axes((axis,) if axes is None else axes, x.rank)
-    return x.dims
 
 
 @operator("LpNormalization", shape=along_axes_shape, dtype=float_type, traits=(ALONG_AXIS,))

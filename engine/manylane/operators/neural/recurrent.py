@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -12,10 +11,9 @@ import numpy as np
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.operators.arguments import widen
+from manylane.operators.checks import expect_rank, expect_shape, shared_float_type
 from manylane.operators.definition import operator
 from manylane.operators.elements import FLOATS, INTEGERS
-from manylane.operators.operands import expect_rank, expect_shape, shared_float_type
-from manylane.operators.quantized.integers import dequantize_linear, dynamic_quantize_linear
 from manylane.operators.traits import PRODUCTS
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -107,7 +105,7 @@ def recurrent_type(gates: int, x: Tensor, *inputs: Tensor | None, **attributes: 
     return shared_float_type(x, *inputs[:3], *inputs[4:])
 
 
-def _rules(gates: int) -> dict[str, Any]:
+def cell_rules(gates: int) -> dict[str, Any]:
     return {
         "shape": functools.partial(recurrent_shapes, gates),
         "dtype": functools.partial(recurrent_type, gates),
@@ -129,12 +127,12 @@ def _limit(x: Array, clip: float | None) -> Array:
 def _unroll(
     step: Step,
     initial: Sequence[Array | None],
-    *,
     x: Array,
     w: Array,
     r: Array,
     input_bias: Array,
     lengths: Array | None,
+    *,
     direction: str,
     layout: int,
     **_: Any,
@@ -160,7 +158,7 @@ def _unroll(
     return tuple(np.ascontiguousarray(output, x.dtype) for output in outputs)
 
 
-@operator("RNN", **_rules(1), traits=(PRODUCTS,))
+@operator("RNN", **cell_rules(1), traits=(PRODUCTS,))
 def rnn(
     x: Array,
     w: Array,
@@ -186,7 +184,7 @@ def rnn(
     return _unroll(step, [initial_h], input_bias=np.add(*_biases(bias, w)), **arguments)
 
 
-@operator("GRU", **_rules(3), traits=(PRODUCTS,))
+@operator("GRU", **cell_rules(3), traits=(PRODUCTS,), like=rnn)
 def gru(
     x: Array,
     w: Array,
@@ -195,17 +193,10 @@ def gru(
     lengths: Array | None = None,
     initial_h: Array | None = None,
     *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Sequence[str] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> States:
-    arguments = dict(locals())
-    functions, recurrence = _activations(3, **arguments), widen(r)
+    functions, recurrence, clip = _activations(3, **attributes), widen(r), attributes["clip"]
     (input_bias, state_bias), split = _biases(bias, w), 2 * r.shape[2]
 
     def step(side: int, driven: Array, states: States) -> States:
@@ -219,10 +210,10 @@ def gru(
             recalled = (reset * h) @ weights[split:].T + offset[split:]
         return ((1 - update) * squash(_limit(driven[:, split:] + recalled, clip)) + update * h,)
 
-    return _unroll(step, [initial_h], input_bias=input_bias, **arguments)
+    return _unroll(step, [initial_h], x, w, r, input_bias, lengths, **attributes)
 
 
-@operator("LSTM", **_rules(4), traits=(PRODUCTS,))
+@operator("LSTM", **cell_rules(4), traits=(PRODUCTS,), like=rnn)
 def lstm(
     x: Array,
     w: Array,
@@ -233,21 +224,15 @@ def lstm(
     initial_c: Array | None = None,
     peepholes: Array | None = None,
     *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Sequence[str] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
     cell_clip: float | None = None,
+    **attributes: Any,
 ) -> States:
     """`cell_clip`, which is TFLite's and not ONNX's, bounds the cell state after each step."""
-    return _lstm(dict(locals()), seen=lambda h: h)
+    return run_lstm(attributes | locals(), seen=lambda h: h)
 
 
-def _lstm(arguments: dict[str, Any], seen: Activation) -> States:
+def run_lstm(arguments: dict[str, Any], seen: Activation) -> States:
     """`seen` gives the state as the recurrent weights see it."""
     functions, recurrence = _activations(4, **arguments), widen(arguments["r"])
     peepholes, clip = arguments["peepholes"], arguments["clip"]
@@ -270,16 +255,3 @@ def _lstm(arguments: dict[str, Any], seen: Activation) -> States:
     input_bias = np.add(*_biases(arguments["bias"], arguments["w"]))
     initial = arguments["initial_h"], arguments["initial_c"]
     return _unroll(step, initial, input_bias=input_bias, **arguments)
-
-
-def _rounded(x: Array) -> Array:
-    return dequantize_linear(*dynamic_quantize_linear(x))
-
-
-@operator("RoundingLSTM", **_rules(4))
-@functools.wraps(lstm)
-def rounding_lstm(*inputs: Any, **attributes: Any) -> States:
-    """An LSTM whose weights see the input, and each step's state, quantized to 8 bits."""
-    call = inspect.signature(lstm).bind(_rounded(inputs[0]), *inputs[1:], **attributes)
-    call.apply_defaults()
-    return _lstm(call.arguments, seen=_rounded)

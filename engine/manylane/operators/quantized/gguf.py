@@ -11,13 +11,11 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
-from manylane.operators.arguments import require_family
+from manylane.operators.checks import expect_family, expect_shape
 from manylane.operators.definition import operator
-from manylane.operators.elements import FLOATS
-from manylane.operators.operands import expect_shape
+from manylane.operators.elements import FLOAT32, FLOATS
 
 _BLOCK = 32
-_FLOAT32 = np.dtype(np.float32)
 _SCALE, _MINIMUM = ("scale", "<f2"), ("minimum", "<f2")
 _NIBBLES, _FIFTH_BITS = ("nibbles", "u1", 16), ("fifth_bits", "u1", 4)
 _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -46,7 +44,7 @@ def packed_shape(x: Tensor, *, format: str, shape: Sequence[int], **_: Any) -> S
 
 
 def packed_type(x: Tensor, *, output_dtype: DType, **_: Any) -> DType:
-    require_family(output_dtype, FLOATS, "output_dtype")
+    expect_family(output_dtype, FLOATS, "output_dtype")
     return output_dtype
 
 
@@ -58,7 +56,7 @@ def dequantize_packed(
         "gguf:q4_0", "gguf:q4_1", "gguf:q5_0", "gguf:q5_1", "gguf:q8_0", "gguf:iq4_nl", "gguf:mxfp4"
     ],
     shape: Sequence[int],
-    output_dtype: DType = _FLOAT32,
+    output_dtype: DType = FLOAT32,
 ) -> Array:
     layout, levels = _FORMATS[format]
     blocks, fields = np.ascontiguousarray(x).view(layout), {field[0] for field in layout}

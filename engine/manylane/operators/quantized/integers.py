@@ -11,13 +11,18 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div
-from manylane.operators.arguments import normalize_axis, require_family, same_type, widen
+from manylane.operators.arguments import along, normalize_axis, widen
 from manylane.operators.arithmetic.matrices import matmul_shape
+from manylane.operators.checks import (
+    expect_family,
+    expect_shape,
+    expect_stretches,
+    float_type,
+    same_type,
+)
 from manylane.operators.definition import operator
 from manylane.operators.elements import FLOATS, QUANTIZED, REALS
-from manylane.operators.operands import along, expect_shape, expect_stretches, float_type
 from manylane.operators.spatial.convolution import conv, conv_shape
-from manylane.operators.spatial.windows import AutoPad, Ints
 from manylane.operators.traits import BIT_EXACT, PRODUCTS, QUANTIZERS, ROW_BY_ROW, WINDOWED
 
 
@@ -66,8 +71,8 @@ def quantized_type(
     precision: DType | None = None,
     **_: Any,
 ) -> DType:
-    require_family(output_dtype, QUANTIZED, "output_dtype")
-    require_family(precision, FLOATS, "precision")
+    expect_family(output_dtype, QUANTIZED, "output_dtype")
+    expect_family(precision, FLOATS, "precision")
     if zero_point is None:
         return np.dtype(np.uint8) if output_dtype is None else output_dtype
     if output_dtype is not None and output_dtype != zero_point.dtype:
@@ -116,7 +121,7 @@ def dequantized_type(
     x: Any, scale: Any, zero_point: Any = None, *, output_dtype: DType | None, **_: Any
 ) -> DType:
     same_type(x, zero_point)
-    require_family(output_dtype, REALS, "output_dtype")
+    expect_family(output_dtype, REALS, "output_dtype")
     return scale.dtype if output_dtype is None else output_dtype
 
 
@@ -222,31 +227,15 @@ def conv_integer_shape(
     shape=conv_integer_shape,
     dtype=integer_product_type,
     traits=(ROW_BY_ROW, PRODUCTS, WINDOWED),
+    like=conv,
 )
 def conv_integer(
     x: Array,
     weights: Array,
     x_zero: Array | None = None,
     weights_zero: Array | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-    channels_last: bool = False,
+    **attributes: Any,
 ) -> Array:
     image = _centred(x, None if x_zero is None else along(x_zero, 0, x.ndim))
     filters = _centred(weights, None if weights_zero is None else along(weights_zero, 0, x.ndim))
-    sums = conv(
-        image,
-        filters,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        pads=pads,
-        strides=strides,
-        channels_last=channels_last,
-    )
-    return _wrap(sums)
+    return _wrap(conv(image, filters, **attributes))

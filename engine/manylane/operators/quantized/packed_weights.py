@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import inspect
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,28 +11,23 @@ import numpy as np
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import ceil_div, differ
-from manylane.operators.arguments import (
-    checked_indices,
-    is_float,
-    normalize_axis,
-    require_integers,
-    same_type,
-    widen,
-    with_dim,
-)
-from manylane.operators.classical.predictors import probit
-from manylane.operators.composite import Flag, Results, composite, slots
-from manylane.operators.definition import operator
-from manylane.operators.emitter import Emitter
-from manylane.operators.neural.recurrent import Direction, Floats
-from manylane.operators.operands import (
+from manylane.operators.arguments import checked_indices, is_float, normalize_axis, widen, with_dim
+from manylane.operators.checks import (
     divide_evenly,
+    expect_integers,
     expect_positive,
     expect_rank,
     expect_shape,
     expect_stretches,
     float_type,
+    same_type,
 )
+from manylane.operators.classical.predictors import probit
+from manylane.operators.composite import Flag, Results, composite, slots
+from manylane.operators.definition import operator
+from manylane.operators.emitter import Emitter
+from manylane.operators.neural.recurrent import cell_rules, lstm, rnn, run_lstm
+from manylane.operators.quantized.integers import dequantize_linear, dynamic_quantize_linear
 from manylane.operators.traits import DECODERS
 
 Bits: TypeAlias = Literal[2, 4, 8]
@@ -83,7 +79,7 @@ def n_bits_shape(
 def n_bits_type(
     packed: Tensor, scales: Tensor, zeros: Tensor | None = None, *blocks: Tensor, **_: Any
 ) -> DType:
-    require_integers(*blocks)
+    expect_integers(*blocks)
     if zeros is not None and zeros.dtype != np.uint8:
         float_type(zeros)
     return _type_of_scales(packed, scales)
@@ -252,7 +248,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Tensor:
     """Unlike Gather, this gives zeros for an index that is out of range."""
-    require_integers(indices)
+    expect_integers(indices)
     sizes = {"axis": quantize_axis, "bits": bits, "block_size": block_size}
     table = emit("UnpackTable", table, scales, zeros, **sizes)
     indices, length = emit.cast(indices, np.int64), emit.length(table, gather_axis)
@@ -263,20 +259,28 @@ def gather_block_quantized(
     return emit("Where", inside, emit("Gather", table, nearest, axis=gather_axis), 0.0)
 
 
-@composite("com.microsoft.DynamicQuantizeLSTM")
+def _rounded(x: Array) -> Array:
+    return dequantize_linear(*dynamic_quantize_linear(x))
+
+
+@operator("RoundingLSTM", **cell_rules(4), like=rnn)
+@functools.wraps(lstm)
+def rounding_lstm(x: Array, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
+    """An LSTM whose weights see the input, and each step's state, quantized to 8 bits."""
+    call = inspect.signature(lstm).bind(_rounded(x), *inputs)
+    call.apply_defaults()
+    return run_lstm(call.arguments | attributes, seen=_rounded)
+
+
+@composite("com.microsoft.DynamicQuantizeLSTM", like=rnn)
 def dynamic_quantize_lstm(
     emit: Emitter,
     x: Tensor,
     w: Tensor,
     r: Tensor,
     *inputs: Tensor | None,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Sequence[str] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
+    **attributes: Any,
 ) -> Results:
     *usual, w_scale, w_zero, r_scale, r_zero = slots(inputs, 9)
 
@@ -287,19 +291,6 @@ def dynamic_quantize_lstm(
         scale, zero = (emit("Reshape", each, [0, -1, 1]) for each in (scale, zero))
         return emit("Mul", emit("Sub", rows, emit.cast(zero, np.float32)), scale)
 
-    outputs = emit.several(
-        "RoundingLSTM",
-        3,
-        x,
-        decoded(w, w_scale, w_zero),
-        decoded(r, r_scale, r_zero),
-        *usual,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
-    )
-    return tuple(outputs)
+    weights = decoded(w, w_scale, w_zero), decoded(r, r_scale, r_zero)
+    attributes["input_forget"] = input_forget
+    return tuple(emit.several("RoundingLSTM", 3, x, *weights, *usual, **attributes))

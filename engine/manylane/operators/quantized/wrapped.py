@@ -9,10 +9,11 @@ import numpy as np
 
 from manylane.errors import ModelError
 from manylane.graph import Tensor
+from manylane.operators.checks import expect_together
 from manylane.operators.composite import Results, composite, slots
 from manylane.operators.emitter import Emitter
 from manylane.operators.neural.fused import embed_layer_norm
-from manylane.operators.operands import expect_together
+from manylane.operators.spatial.convolution import conv
 from manylane.operators.spatial.windows import AutoPad, Ints
 
 
@@ -71,7 +72,7 @@ def dequantize(
 
 
 @composite("QLinearConv")
-@composite("com.microsoft.QLinearConv")
+@composite("com.microsoft.QLinearConv", like=conv)
 def qlinear_conv(
     emit: Emitter,
     x: Tensor,
@@ -83,28 +84,10 @@ def qlinear_conv(
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    channels_last: int = 0,
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Tensor:
-    y = emit(
-        "Conv",
-        _real(emit, x, x_scale, x_zero),
-        _real_operand(emit, w, w_scale, w_zero, axis=0),
-        _real_bias(emit, bias, x_scale, w_scale),
-        auto_pad=auto_pad,
-        channels_last=bool(channels_last),
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    image, weights = _real(emit, x, x_scale, x_zero), _real_operand(emit, w, w_scale, w_zero, 0)
+    y = emit("Conv", image, weights, _real_bias(emit, bias, x_scale, w_scale), **attributes)
     return _stored(emit, y, y_scale, y_zero, x)
 
 

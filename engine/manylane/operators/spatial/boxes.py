@@ -13,10 +13,16 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import unknown
 from manylane.operators.application import check_size
-from manylane.operators.arguments import require_scalar, widen
+from manylane.operators.arguments import widen
+from manylane.operators.checks import (
+    expect_positive,
+    expect_rank,
+    expect_scalar,
+    expect_shape,
+    float_type,
+)
 from manylane.operators.definition import always, operator
 from manylane.operators.elements import FLOATS, INTEGERS, REALS
-from manylane.operators.operands import expect_positive, expect_rank, expect_shape, float_type
 from manylane.operators.traits import JUMPS, SAMPLERS
 
 
@@ -148,7 +154,7 @@ def suppress(low: Array, high: Array, candidates: Array, limit: int, overlap: fl
 
 def suppression_shape(boxes: Tensor, scores: Tensor, *settings: Tensor | None, **_: Any) -> Shape:
     for setting in settings:
-        require_scalar(setting, "a limit or a threshold")
+        expect_scalar(setting, "a limit or a threshold")
     if scores.shape is not None:
         batch, _classes, count = expect_rank(scores, "scores", 3)
         expect_shape(boxes, "boxes", batch, count, 4)

@@ -11,20 +11,17 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import differ
 from manylane.operators.application import check_size
-from manylane.operators.arguments import widen
-from manylane.operators.definition import operator
-from manylane.operators.elements import BOOLEANS, INTEGERS, NUMBERS
-from manylane.operators.operands import (
+from manylane.operators.arguments import (
     along,
     channels_first,
-    divide_evenly,
-    expect_rank,
-    expect_shape,
     join_channels,
     restore_channels,
-    shared_float_type,
     split_channels,
+    widen,
 )
+from manylane.operators.checks import divide_evenly, expect_rank, expect_shape, shared_float_type
+from manylane.operators.definition import operator
+from manylane.operators.elements import BOOLEANS, INTEGERS, NUMBERS
 from manylane.operators.spatial.windows import (
     AutoPad,
     Ints,
@@ -124,35 +121,23 @@ def conv_transpose_shape(
     shape=conv_transpose_shape,
     dtype=shared_float_type,
     traits=(SPATIAL, WEIGHTED, WINDOWED),
+    like=conv,
 )
 def conv_transpose(
     x: Array,
     weights: Array,
     bias: Array | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
     output_padding: Ints = None,
     output_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-    channels_last: bool = False,
+    **attributes: Any,
 ) -> Array:
+    group, channels_last = attributes.pop("group"), attributes.pop("channels_last")
     image = widen(channels_first(x, channels_last))
     batch, channels, *spatial = image.shape
     _, filters, *kernel = weights.shape
-    geometry = transposed_window(
-        image.shape[2:],
-        kernel,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        output_padding=output_padding,
-        output_shape=output_shape,
-    )
+    attributes.update(kernel_shape=kernel, output_padding=output_padding, output_shape=output_shape)
+    geometry = transposed_window(image.shape[2:], **attributes)
     depth, tap_count = channels // group, math.prod(kernel)
     check_size((batch, group * filters, tap_count, *spatial), image.itemsize)
     matrices = widen(weights).reshape(group, depth, filters * tap_count).swapaxes(1, 2)

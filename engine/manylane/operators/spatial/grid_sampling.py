@@ -12,15 +12,15 @@ import numpy as np
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
 from manylane.operators.arguments import widen
-from manylane.operators.definition import operator
-from manylane.operators.elements import FLOATS, INTEGERS, ORDERED
-from manylane.operators.operands import (
+from manylane.operators.checks import (
     divide_evenly,
     expect_rank,
     expect_shape,
     float_type,
     shared_float_type,
 )
+from manylane.operators.definition import operator
+from manylane.operators.elements import FLOATS, INTEGERS, ORDERED
 from manylane.operators.spatial.convolution import apply_filters, conv_shape
 from manylane.operators.spatial.resize import cubic_weight
 from manylane.operators.spatial.windows import Ints, window

@@ -11,18 +11,16 @@ from numpy.typing import DTypeLike
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Shape, Tensor
-from manylane.operators.arguments import widen
-from manylane.operators.definition import operator
-from manylane.operators.elements import INTEGERS, ORDERED
-from manylane.operators.operands import (
+from manylane.operators.arguments import (
     channels_first,
-    expect_positive,
-    expect_shape,
-    float_type,
     join_channels,
     restore_channels,
     split_channels,
+    widen,
 )
+from manylane.operators.checks import expect_positive, expect_shape, float_type
+from manylane.operators.definition import operator
+from manylane.operators.elements import INTEGERS, ORDERED
 from manylane.operators.spatial.windows import (
     AutoPad,
     Ints,
@@ -34,27 +32,22 @@ from manylane.operators.spatial.windows import (
 from manylane.operators.traits import ROW_BY_ROW, SPATIAL, WINDOWED
 
 
-def pool_window(
-    spatial: Shape,
+def sliding(
     *,
     kernel_shape: Shape,
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
-    auto_pad: str,
-    ceil_mode: int,
-    **_: Any,
-) -> Window:
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> None:
+    """The attributes that all pools have."""
+
+
+def pool_window(spatial: Shape, **attributes: Any) -> Window:
     """The geometry of a pool, from its attributes."""
-    return window(
-        spatial,
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
+    names = ("kernel_shape", "auto_pad", "ceil_mode", "dilations", "pads", "strides")
+    return window(spatial, **{name: attributes[name] for name in names})
 
 
 def pool_shape(x: Tensor, *, channels_last: bool, p: int = 1, **attributes: Any) -> Shape:
@@ -73,43 +66,33 @@ def max_pool_types(x: Tensor, **_: Any) -> list[DTypeLike]:
     return [x.dtype if x.dtype.kind in "iu" else float_type(x), np.int64]
 
 
-@operator("MaxPool", shape=max_pool_shapes, dtype=max_pool_types, traits=(SPATIAL, WINDOWED))
+@operator(
+    "MaxPool", shape=max_pool_shapes, dtype=max_pool_types, traits=(SPATIAL, WINDOWED), like=sliding
+)
 def max_pool(
     x: Array,
     *,
-    kernel_shape: Shape,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
     storage_order: Literal[0, 1] = 0,
-    strides: Ints = None,
     channels_last: bool = False,
     output_count: int = 1,
+    **attributes: Any,
 ) -> tuple[Array, ...]:
     image = widen(channels_first(x, channels_last))
-    geometry = pool_window(image.shape[2:], **locals())
+    geometry = pool_window(image.shape[2:], **attributes)
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     y = _reduce_windows(np.maximum, image, geometry, lowest)
     indices = [_find_maxima(image, y, geometry, storage_order)] if output_count > 1 else []
     return restore_channels(y, x, channels_last), *indices
 
 
-@operator("AveragePool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED))
+@operator(
+    "AveragePool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED), like=sliding
+)
 def average_pool(
-    x: Array,
-    *,
-    kernel_shape: Shape,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-    channels_last: bool = False,
+    x: Array, *, count_include_pad: int = 0, channels_last: bool = False, **attributes: Any
 ) -> Array:
     image = widen(channels_first(x, channels_last))
-    geometry = pool_window(image.shape[2:], **locals())
+    geometry = pool_window(image.shape[2:], **attributes)
     counts = functools.reduce(
         np.multiply.outer, tap_counts(geometry, image.shape[2:], bool(count_include_pad))
     )
@@ -117,21 +100,10 @@ def average_pool(
     return restore_channels(y, x, channels_last)
 
 
-@operator("LpPool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED))
-def lp_pool(
-    x: Array,
-    *,
-    kernel_shape: Shape,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: int = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-    channels_last: bool = False,
-) -> Array:
+@operator("LpPool", shape=pool_shape, dtype=float_type, traits=(SPATIAL, WINDOWED), like=sliding)
+def lp_pool(x: Array, *, p: int = 2, channels_last: bool = False, **attributes: Any) -> Array:
     image = widen(channels_first(x, channels_last))
-    geometry = pool_window(image.shape[2:], **locals())
+    geometry = pool_window(image.shape[2:], **attributes)
     y = _reduce_windows(np.add, np.abs(image) ** p, geometry, 0) ** (1 / p)
     return restore_channels(y, x, channels_last)
 
@@ -206,11 +178,11 @@ def max_unpool_shape(
     output_shape: Tensor | None = None,
     *,
     kernel_shape: Shape,
-    **sliding: Any,
+    **attributes: Any,
 ) -> Shape:
     expect_shape(indices, "the indices", *x.dims)
     expect_shape(output_shape, "the output shape", x.rank)
-    geometry = transposed_window(x.dims[2:], kernel_shape, **sliding)
+    geometry = transposed_window(x.dims[2:], kernel_shape, **attributes)
     return (*x.dims[:2], *geometry.output) if output_shape is None else tuple(output_shape.ints())
 
 

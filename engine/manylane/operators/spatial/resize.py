@@ -12,10 +12,10 @@ from manylane.errors import ModelError
 from manylane.graph import Array, Dim, DType, Shape, Tensor, Unknown
 from manylane.graph.dims import unknown
 from manylane.limits import MAX_RESIZE_TAPS
-from manylane.operators.arguments import constants, normalize_axes, require_family, whole, widen
+from manylane.operators.arguments import along, constants, normalize_axes, whole, widen
+from manylane.operators.checks import expect_family
 from manylane.operators.definition import operator
 from manylane.operators.elements import ANYTHING, BOOLEANS, INTEGERS, NUMBERS, REALS
-from manylane.operators.operands import along
 from manylane.operators.traits import SAMPLERS
 from manylane.tracing import is_word, minimum, single, surely, where
 
@@ -113,7 +113,7 @@ def resize_shape(
 
 def resize_type(x: Tensor, *_: Tensor | None, **attributes: Any) -> DType:
     if attributes["mode"] != "nearest" or "tf_crop_and_resize" in attributes.values():
-        require_family(x.dtype, NUMBERS | BOOLEANS, "its input")
+        expect_family(x.dtype, NUMBERS | BOOLEANS, "its input")
     return x.dtype
 
 

@@ -1,17 +1,19 @@
-"""Checks and conversions that the neural-network operators apply to their operands."""
+"""What rules demand of their inputs: ranks, shapes and element types."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from manylane.errors import ModelError
-from manylane.graph import Array, Dim, DType, Shape, Tensor
+from manylane.graph import Dim, DType, Shape, Tensor
 from manylane.graph.dims import differ
 from manylane.limits import MAX_WINDOW
-from manylane.operators.arguments import same_type
+from manylane.operators.arguments import normalize_axes
+from manylane.operators.elements import Elements, family
 
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)))
 
@@ -73,26 +75,45 @@ def shared_float_type(first: Tensor, *others: Tensor | None, **_: Any) -> DType:
     return float_type(first)
 
 
-def split_channels(shape: Shape, channels_last: bool) -> tuple[Dim, Dim, Shape]:
-    """A shape's batch, channels, and spatial dimensions."""
-    if len(shape) < 2:
-        raise ModelError(f"shape {list(shape)} lacks a batch or a channel dimension")
-    return (shape[0], shape[-1], shape[1:-1]) if channels_last else (shape[0], shape[1], shape[2:])
+def expect_scalar(tensor: Tensor | None, role: str) -> None:
+    """Checks the size alone, for an input whose value the shape rule does not need."""
+    if tensor is not None and tensor.shape is not None and differ(tensor.size, 1):
+        raise ModelError(f"{role} must be one value, and has shape {list(tensor.shape)}")
 
 
-def join_channels(batch: Dim, channels: Dim, spatial: Shape, channels_last: bool) -> Shape:
-    return (batch, *spatial, channels) if channels_last else (batch, channels, *spatial)
+def expect_integers(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype.kind not in "iu":
+            raise ModelError(f"input {tensor.name!r} must hold integers, not {tensor.dtype}")
 
 
-def channels_first(x: Array, channels_last: bool) -> Array:
-    return np.moveaxis(x, -1, 1) if channels_last else x
+def expect_family(dtype: DType | None, allowed: Elements, role: str) -> None:
+    """For an element type that an attribute gives, if it gives one."""
+    if dtype is not None and not ((found := family(dtype)) and found in allowed):
+        raise ModelError(f"{role} is {dtype}, and must be a type of {allowed}")
 
 
-def restore_channels(y: Array, like: Array, channels_last: bool) -> Array:
-    """A channels-first result, in the layout and type of the input it was computed from."""
-    return np.ascontiguousarray(np.moveaxis(y, 1, -1) if channels_last else y, like.dtype)
+def same_type(*tensors: Tensor | None, **_: Any) -> DType:
+    """The type rule of operators whose inputs must all have one element type."""
+    first, *others = (tensor.dtype for tensor in tensors if tensor is not None)
+    for other in others:
+        if other != first:
+            raise ModelError(f"its inputs have different element types, {first} and {other}")
+    return first
 
 
-def along(values: Array, axis: int, rank: int) -> Array:
-    """A vector, shaped to broadcast along `axis` of a tensor of `rank` dimensions."""
-    return values.reshape(values.size, *[1] * (rank - 1 - axis))
+def data_then_integers(data: Tensor, *integers: Tensor | None, **_: Any) -> DType:
+    """The type rule of operators that rearrange `data` as their other inputs say."""
+    expect_integers(*integers)
+    return data.dtype
+
+
+def given_or_like(x: Tensor, *, dtype: DType | None = None, **_: Any) -> DType:
+    return x.dtype if dtype is None else dtype
+
+
+def along_axes_shape(
+    x: Tensor, *, axis: int = 0, axes: Sequence[int] | None = None, **_: Any
+) -> Shape:
+    normalize_axes((axis,) if axes is None else axes, x.rank)
+    return x.dims
