@@ -79,8 +79,7 @@ def test_what_is_not_constant_or_is_too_large_has_no_value():
     foresight = Foresight()
 
     def add(op, *inputs, **attributes):
-        foresight.note(layer := make_layer(op, inputs, attributes))
-        return layer.output
+        return make_layer(op, inputs, attributes, foresight=foresight).output
 
     ones = Tensor.constant(np.ones(1000, np.float32))
     chain = ones

@@ -51,9 +51,7 @@ def make_layer(
         _expand(layer, names, Emitter(name, [], foresight or Foresight(), certain, len(names)))
         return layer
     layer.outputs = [Tensor(each, _NO_TYPE_YET) for each in names]
-    infer(layer, certain=certain)
-    if foresight:
-        foresight.note(layer)
+    (foresight.infer if foresight else infer)(layer, certain=certain)
     return layer
 
 

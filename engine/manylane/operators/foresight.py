@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 
 from manylane.errors import ModelError
 from manylane.graph import Array, Layer, Tensor, Unknown
 from manylane.operators.allowance import Allowance, is_foldable
 from manylane.operators.application import infer
 from manylane.operators.symbolic import evaluate_symbolically
+from manylane.operators.traits import SHAPE_READERS
 
 _SMALL = 256
 """Elements enough for axes, shapes and paddings. Anything larger is computed only on demand."""
@@ -27,22 +27,24 @@ class Foresight:
         self._known: dict[Tensor, Tensor] = {}
         self._deferred: dict[Tensor, Layer] = {}
 
-    def note(self, layer: Layer) -> None:
-        """Takes in a layer whose inputs' layers were noted, and sharpens its outputs' shapes."""
-        self._allowance.grant(layer.operands)
+    def infer(self, layer: Layer, *, certain: bool = True) -> None:
+        """Infers a layer's outputs from all that is known of its inputs, and takes note of it."""
+        written, layer.inputs = layer.inputs, self._informed(layer.inputs)
+        try:
+            infer(layer)
+        except ModelError:
+            # What only the values show is for folding to report, if the layer is ever needed.
+            layer.inputs = written
+            infer(layer, certain=certain)
+        layer.inputs = written
         if layer.op == "If":
             self._note_if(layer)
-            return
-        # Whatever is wrong with a layer is for folding to report, if the layer is ever needed.
-        with suppress(ModelError, Unknown):
-            self._sharpen(layer)
-        settled = (self._value(x) is not None or x in self._deferred for x in layer.operands)
-        if all(settled) and is_foldable(layer):
-            self._deferred.update(dict.fromkeys(layer.outputs, layer))
+        else:
+            self._note(layer)
 
     def note_same(self, tensor: Tensor, source: Tensor) -> None:
         """`tensor` stands for `source`, as does an input of a subgraph for what it captures."""
-        self.note(Layer("Identity", [source], [tensor]))
+        self._note(Layer("Identity", [source], [tensor]))
 
     def value(self, tensor: Tensor) -> Array | None:
         """None if it depends on a run's data, or if computing it is past the limits on folding."""
@@ -54,7 +56,7 @@ class Foresight:
                 return None
             if missing := [x for x in layer.operands if self._value(x) is None]:
                 pending += [wanted, *missing]
-            elif constants := self._allowance.fold(self._informed(layer)):
+            elif constants := self._allowance.fold(self._copy(layer)):
                 self._known.update(zip(layer.outputs, constants, strict=True))
             else:
                 del self._deferred[wanted]
@@ -73,21 +75,25 @@ class Foresight:
     def _value(self, tensor: Tensor) -> Array | None:
         return self._known.get(tensor, tensor).value
 
-    def _informed(self, layer: Layer) -> Layer:
-        """A copy of the layer that reads what is known of its inputs."""
-        inputs = [tensor and self._known.get(tensor, tensor) for tensor in layer.inputs]
-        return replace(layer, inputs=inputs, outputs=[replace(each) for each in layer.outputs])
+    def _informed(self, inputs: list[Tensor | None]) -> list[Tensor | None]:
+        return [tensor and self._known.get(tensor, tensor) for tensor in inputs]
 
-    def _sharpen(self, layer: Layer) -> None:
-        informed = layer
-        if any(x in self._known or x.symbolic is not None for x in layer.operands):
-            infer(informed := self._informed(layer))
-        elif layer.op in ("Shape", "Size") or layer.is_constant:
-            informed = self._informed(layer)
-        else:
-            return
-        for tensor, sharper in zip(layer.outputs, informed.outputs, strict=True):
-            tensor.shape = tensor.shape if sharper.shape is None else sharper.shape
+    def _copy(self, layer: Layer) -> Layer:
+        """One that reads what is known of the inputs, and whose outputs may be written on."""
+        outputs = [Tensor(y.name, y.dtype, y.shape, kind=y.kind) for y in layer.outputs]
+        return Layer(layer.op, self._informed(layer.inputs), outputs, layer.attributes, layer.name)
+
+    def _note(self, layer: Layer) -> None:
+        self._allowance.grant(layer.operands)
+        variables = [x for x in self._informed(layer.inputs) if x and x.value is None]
+        if layer.op in SHAPE_READERS or all(x.symbolic is not None for x in variables):
+            with suppress(ModelError, Unknown):
+                self._evaluate(layer)
+        if all(x in self._deferred for x in variables) and is_foldable(layer):
+            self._deferred.update(dict.fromkeys(layer.outputs, layer))
+
+    def _evaluate(self, layer: Layer) -> None:
+        informed = self._copy(layer)
         results = self.constants(informed) or evaluate_symbolically(informed) or informed.outputs
         for tensor, result in zip(layer.outputs, results, strict=True):
             if result.value is not None or result.symbolic is not None:

@@ -60,6 +60,8 @@ def _tensor_key(tensor: Tensor | None) -> Hashable:
 
 
 def _attribute_key(value: Any) -> Hashable:
+    if value is None or isinstance(value, int | str):
+        return value
     if isinstance(value, np.ndarray):
         if value.nbytes > _SMALL_BYTES or value.dtype.hasobject:
             return id(value)

@@ -99,8 +99,7 @@ def _infer_again(layer: Layer) -> None:
         # Its layers are not folded, which would decode weights that the backend wants packed.
         foresight = Foresight()
         for each in layer.expansion:
-            infer(each)
-            foresight.note(each)
+            foresight.infer(each)
         return
     if layer.op != "Dimensions":
         for tensor in layer.outputs:
