@@ -1,10 +1,12 @@
 import importlib.util
+from pathlib import Path
 
 import pytest
 
 from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.cli import demo
 from tests import zoo
+from tests.runtime.helpers import run_program
 
 
 def test_the_demo_finds_the_right_answers(manylane):
@@ -29,11 +31,26 @@ def test_the_demo_names_the_extra_that_it_needs(manylane, monkeypatch):
     assert (result.code, "pip install '.[hub]'" in result.err) == (2, True)
 
 
-def test_warm(manylane, monkeypatch):
-    loaded, load = set(), Kernel.load
-    monkeypatch.setattr(Kernel, "load", lambda kernel: (loaded.add(kernel.name), load(kernel)))
-    common = {"matrices.windows", "depthwise.depthwise", "winograd.convolve", "attention.attention"}
+def test_warming_a_model_loads_its_kernels_alone(manylane, monkeypatch):
+    asked, prepare = set(), Kernel.prepare
+    monkeypatch.setattr(Kernel, "prepare", lambda each: asked.add(each.name) or prepare(each))
     assert manylane("warm small.onnx --json").json["warmed"][0]["model"] == "small.onnx"
-    assert "copy.copy" in loaded and not common & loaded
+    assert "copy.copy" in asked and "attention.attention" not in asked
+
+
+def test_after_warming_a_new_process_compiles_nothing(manylane):
     assert "ready after" in manylane("warm").out
-    assert common <= loaded
+    models = [*map(str, (Path.cwd() / "small.onnx", *zoo.FOLDER.glob("models/*")))]
+    run_program(f"""
+        import sys
+        from manylane.backends.native import compilers
+        del compilers.submit
+        with ml.Runtime() as runtime:
+            for model in {models}:
+                runtime.load_blocking(model, profiling=True).unload_blocking()
+        assert not {{"numba", "llvmlite"}} & {{*sys.modules}}
+
+        from manylane.backends.cpu.isa import current_target
+        from manylane.backends.cpu.ops.inventory import inventory
+        assert not any(kernel.prepare() for kernel in inventory(current_target()))
+    """)

@@ -1,4 +1,4 @@
-"""Whatever happens to the cache or to the compiler, a kernel is right or there is a clear error."""
+"""Whatever happens to the cache, a kernel is right or there is a clear error."""
 
 import errno
 import json
@@ -14,7 +14,7 @@ import pytest
 from manylane import ManylaneError
 from manylane.backends.cpu.isa import current_target
 from manylane.backends.cpu.toolchain import cache, kernel
-from manylane.backends.cpu.toolchain.child import Compiler
+from manylane.backends.native import compilers
 
 REQUEST = json.dumps(["copy.copy", {}])
 
@@ -22,8 +22,10 @@ REQUEST = json.dumps(["copy.copy", {}])
 @pytest.fixture(scope="module")
 def code():
     """A real entry. Each test stands in for the compiler with it, to count and to be quick."""
-    name = cache.entry_name("copy", f"{REQUEST}{current_target()}")
-    return cache.read(name) or Compiler(current_target()).compile(REQUEST)
+    entries = []
+    job = compilers.Job(kernel.command_for(current_target()), REQUEST, entries.append)
+    compilers.submit(job).result()
+    return entries[0]
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def compiles(code, folder):
     """Loads a kernel as a new process would, and tells whether it had to be compiled."""
 
     def load(target=None):
-        with mock.patch.object(Compiler, "compile", return_value=code) as compile_:
+        with mock.patch.object(compilers._Pool, "_compile", return_value=code) as compile_:
             fresh = kernel.Kernel(target or current_target(), "copy.copy", {})
             fresh.load()
         assert fresh.address
@@ -101,19 +103,15 @@ def test_another_cpu_has_its_own_entries(compiles):
     assert [compiles(), compiles(other), compiles(), compiles(other)] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "compiler", "layout", None])
+@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "compiler", "layout"])
 def test_an_upgrade_finds_no_entry(module):
     def name():
         cache._sources_digest.cache_clear()
         return cache.entry_name("copy", REQUEST)
 
     before = name()
-    if module:
-        (path,) = [each for each in cache._SOURCES if each.endswith(f".{module}")]
-        upgrade = mock.patch.dict(cache._SOURCES, {path: cache._SOURCES[path] + "# newer"})
-    else:
-        upgrade = mock.patch.object(cache, "_versions", lambda: ["99", "99"])
-    with upgrade:
+    (path,) = [each for each in cache._SOURCES if each.endswith(f".{module}")]
+    with mock.patch.dict(cache._SOURCES, {path: cache._SOURCES[path] + b"# newer"}):
         after = name()
     assert name() == before != after
 
@@ -133,14 +131,14 @@ for stem, module in cache.MODULES.items():
         del sys.modules[name]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-    stems = [x.split(".") for x in cache._FILES if x.split(".")[-2] in ("kernels", "routines")]
+    stems = [x.split(".") for x in cache._SOURCES if x.split(".")[-2] in ("kernels", "routines")]
     assert len(cache.MODULES) == len(stems), "two modules of kernels have one name"
 
 
 def test_an_upgrade_under_a_running_process_is_refused(folder, compiles):
+    newer = cache._SOURCES | {cache.MODULES["copy"]: b"# newer"}
     with (
-        mock.patch.object(Path, "read_text", return_value="# newer"),
-        mock.patch.object(cache, "_sources_digest", return_value=b""),
+        mock.patch.object(cache, "_read_sources", return_value=newer),
         pytest.raises(ManylaneError, match="restart"),
     ):
         compiles()
@@ -173,50 +171,3 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder, compiles, mode, m
     folder.chmod(mode)
     monkeypatch.setattr(os, "getegid", lambda: folder.stat().st_gid + 1)
     assert compiles()
-
-
-def stand_in(compiler, *scripts):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    children = (subprocess.Popen([sys.executable, "-S", "-c", each], **pipes) for each in scripts)
-    compiler._start = lambda: next(children)
-
-
-ANSWERS = "input(); print('[true, 4]'); print('code', end='', flush=True)"
-DEATHS = [
-    "raise SystemExit(3)",
-    "input(); raise SystemExit(3)",
-    "input(); print('[true, 4', end=''); raise SystemExit(3)",
-    "input(); print('[true, 4]'); print('co', end=''); raise SystemExit(3)",
-]
-
-
-@pytest.mark.parametrize("death", DEATHS)
-def test_a_compiler_that_dies(death):
-    compiler, request = Compiler(current_target()), "more than a pipe holds" * 10_000
-    stand_in(compiler, death, death, death, ANSWERS, ANSWERS)
-    with pytest.raises(ManylaneError, match="ended with status 3"):
-        compiler.compile(request)
-    assert compiler.compile(request) == b"code", "one death is forgiven"
-    assert compiler.compile(request) == b"code", "and so is one between two requests"
-
-
-def test_a_compiler_whose_start_up_prints():
-    compiler = Compiler(current_target())
-    stand_in(compiler, f"print('hello\\nthere', end=''); {ANSWERS}")
-    assert compiler.compile(REQUEST) == b"code"
-
-
-def test_a_compiler_that_cannot_start(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
-    with pytest.raises(ManylaneError, match="cannot be started"):
-        Compiler(current_target()).compile(REQUEST)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_fork_inherits_neither_a_compiler_nor_a_held_lock(compiles):
-    compiles()
-    kernel._linking.acquire()
-    threading.Timer(0.05, kernel._linking.release).start()
-    if not (child := os.fork()):
-        os._exit(kernel._linking.locked() or bool(kernel._compilers))
-    assert os.waitpid(child, 0)[1] == 0

@@ -6,18 +6,20 @@ import re
 import pytest
 
 from manylane.backends.cpu.isa import LEVELS
-from manylane.backends.cpu.toolchain.child import Compiler
+from manylane.backends.cpu.toolchain.kernel import command_for
 from manylane.backends.cpu.weights.formats import Format
 from manylane.backends.cpu.weights.panels import choose_tile
+from manylane.backends.native import compilers
 
 
 @pytest.fixture
-def listing(tmp_path, monkeypatch):
+def listing(tmp_path):
     """Compiles a kernel and gives its assembly."""
-    monkeypatch.setenv("MANYLANE_LISTINGS", str(tmp_path))
 
     def compile_(level, name, **options):
-        assert Compiler(LEVELS[level]).compile(json.dumps([name, options]))
+        module, environment = command_for(LEVELS[level])
+        command = compilers.Command(module, (*environment, ("MANYLANE_LISTINGS", str(tmp_path))))
+        compilers.submit(compilers.Job(command, json.dumps([name, options]), len)).result()
         return next(tmp_path.iterdir()).read_text()
 
     return compile_

@@ -2,7 +2,8 @@
 
 Guarantees:
 
-- No thread starts before the first load, and none is left once `close` has returned.
+- No thread starts before the first load, and none is left once `close` has returned. Nor is a
+  compiler, unless another runtime is open.
 - After `refusal` is set no new work is accepted, and all that was accepted comes to an end.
 - A program that never closes its runtime still exits, with its log delivered.
 - In a forked child, a runtime that had started raises. It takes none of its locks there, since
@@ -19,10 +20,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from manylane.backends.native import compilers
 from manylane.errors import UsageError
 from manylane.faults import reported
 from manylane.profiling.events import EventLog
 from manylane.runtime.express import ExpressLane
+from manylane.runtime.forks import ahead_of_forks
 from manylane.runtime.library import Library
 from manylane.runtime.loading import retire
 from manylane.runtime.memory import Memory
@@ -81,6 +84,7 @@ class Core:
 
     def submit_load(self, call: Callable[[], T]) -> Chore[T]:
         self.check_open()
+        call = ahead_of_forks(call)
         with self.lock:
             self.check_open()
             if self._host is None:
@@ -127,6 +131,7 @@ class Core:
             ]
         )
         _started.add(self)
+        compilers.allow(self, self.threads)
         self._host.start()
 
     def _load(self) -> None:
@@ -136,6 +141,7 @@ class Core:
             self._loaders_left -= 1
             if self._loaders_left:
                 return
+        compilers.withdraw(self)
         for network in list(self.networks):
             network._begin_unload()
         for version in list(self.versions):

@@ -31,6 +31,9 @@ class CpuBackend(NativeBackend):
         target = current_target()
         self._settings = Settings(target, precision == "bfloat16" and target.bfloat_dot)
         self._copy = find_kernel(target, "copy.copy")
+        self._always = [*linker.routines().values(), self._copy]
+        for kernel in self._always:
+            kernel.prepare()  # so that compilers start while the model is being read
 
     def supports(self, layer: Layer) -> bool:
         tensors = (*layer.operands, *layer.outputs)
@@ -64,7 +67,7 @@ class CpuBackend(NativeBackend):
         return build(layer, self._settings)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        load_kernels([*linker.routines().values(), self._copy, *kernels])
+        load_kernels([*self._always, *kernels])
 
     def copy(self, tape: Tape, x: Operand, y: Operand) -> None:
         items, chunk = split(x.nbytes, 0.05, multiple=64)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from manylane.backends.cpu.isa import Target
-from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel
+from manylane.backends.cpu.ops.inventory import listed_kernel
+from manylane.backends.cpu.toolchain.kernel import Kernel, Option
 from manylane.backends.native.workload import Fusion, NativeWorkload
 from manylane.graph import Layer, Links
 
@@ -36,8 +37,10 @@ class CpuWorkload(NativeWorkload):
         super().__init__(layer)
         self.target = settings.target
 
-    def use(self, name: str, **options: Any) -> Kernel:
-        self.kernels.append(kernel := find_kernel(self.target, name, **options))
+    def use(self, name: str, **options: Option) -> Kernel:
+        """One that is not in the cache starts to compile now, while the load goes on."""
+        self.kernels.append(kernel := listed_kernel(self.target, name, **options))
+        kernel.prepare()
         return kernel
 
 

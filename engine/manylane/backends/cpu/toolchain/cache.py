@@ -1,8 +1,8 @@
 """Compiled kernels on disk.
 
 An entry is named by a digest of all that went into it: the kernel's source and the source it
-imports, its options, the target and the compiler's version. So an upgrade or another CPU finds
-no entry, never a wrong one. Entries carry a checksum, so damage cannot be mistaken for code.
+imports, its options and the target. So an upgrade or another level of CPU finds no entry, never a
+wrong one. Entries carry a checksum, so damage cannot be mistaken for code.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import os
 import re
 from pathlib import Path
@@ -24,18 +23,28 @@ from manylane.limits import MAX_KERNEL_CACHE_BYTES
 _BACKEND = __name__.rsplit(".", 2)[0]
 _ROOT = Path(__file__).parents[__name__.count(".")]
 _SHARED = ("manylane.executable.layout", "manylane.tracing.operations")
-_IMPORT = re.compile(rf"^from ({re.escape(_BACKEND)}\.[\w.]+) import", re.MULTILINE)
+_IMPORT = re.compile(rf"\nfrom ({re.escape(_BACKEND)}\.[\w.]+) import".encode())
 _CHECKSUM_BYTES = 32
-_FILES = {name: _ROOT.joinpath(*name.split(".")).with_suffix(".py") for name in _SHARED} | {
-    ".".join(path.relative_to(_ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in Path(__file__).parents[1].rglob("*.py")
-}
-_SOURCES = {name: path.read_text("utf-8") for name, path in _FILES.items()}
+
+
+def _read_sources() -> dict[str, bytes]:
+    """By the names of their modules. Every start pays for this, so it avoids `pathlib`."""
+    paths = [f"{_ROOT}/{name.replace('.', '/')}.py" for name in _SHARED]
+    for parent, folders, files in os.walk(Path(__file__).parents[1]):
+        folders[:] = [each for each in folders if each != "__pycache__"]
+        paths += [f"{parent}/{each}" for each in files if each.endswith(".py")]
+    sources = {}
+    for path in paths:
+        name = path[len(str(_ROOT)) : -len(".py")].strip("/").replace("/", ".")
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            sources[name.removesuffix(".__init__")] = file.read()
+    return sources
+
+
+_SOURCES = _read_sources()
 """As they were when this process imported the code that calls the kernels."""
 MODULES = {
-    path.stem: name
-    for name, path in _FILES.items()
-    if name.split(".")[-2] in ("kernels", "routines")
+    name.split(".")[-1]: name for name in _SOURCES if name.split(".")[-2] in ("kernels", "routines")
 }
 """The modules that have machine code, by their short names."""
 
@@ -51,14 +60,14 @@ def entry_name(module: str, request: str) -> str:
 
 def check_unchanged(module: str) -> None:
     """The compiler reads today's files, whose kernels may not fit the code that is running."""
+    today = _read_sources()
     for name in _imported_by(module):
-        path = _FILES[name]
-        if not path.exists() or path.read_text("utf-8") != _SOURCES[name]:
-            raise ManylaneError(f"{path} has changed since this process started: restart it")
+        if today.get(name) != _SOURCES[name]:
+            raise ManylaneError(f"{name} has changed since this process started: restart it")
 
 
 def read(name: str) -> bytes | None:
-    if file := _entries().open(name):
+    if file := _entries(folder()).open(name):
         with file, contextlib.suppress(OSError):
             checksum, body = file.read(_CHECKSUM_BYTES), file.read()
             return body if checksum == _checksum(name, body) else None
@@ -66,11 +75,13 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, body: bytes) -> None:
-    _entries().write(name, [_checksum(name, body), body])
+    _entries(folder()).write(name, [_checksum(name, body), body])
 
 
-def _entries() -> CacheFolder:
-    return CacheFolder(folder(), "kernel", MAX_KERNEL_CACHE_BYTES)
+@functools.cache
+def _entries(path: Path) -> CacheFolder:
+    """It is kept, since it knows when it last pruned."""
+    return CacheFolder(path, "kernel", MAX_KERNEL_CACHE_BYTES)
 
 
 def _checksum(name: str, body: bytes) -> bytes:
@@ -79,8 +90,8 @@ def _checksum(name: str, body: bytes) -> bytes:
 
 @functools.cache
 def _sources_digest(module: str) -> bytes:
-    sources = sorted((name, _SOURCES[name]) for name in _imported_by(module))
-    return hashlib.sha256(repr((sources, _versions())).encode()).digest()
+    sources = [_SOURCES[name] for name in sorted(_imported_by(module))]
+    return hashlib.sha256(b"\0".join(sources)).digest()
 
 
 def _imported_by(module: str) -> set[str]:
@@ -88,10 +99,5 @@ def _imported_by(module: str) -> set[str]:
     while pending:
         if (name := pending.pop()) not in found:
             found.add(name)
-            pending += _IMPORT.findall(_SOURCES[name])
+            pending += map(bytes.decode, _IMPORT.findall(_SOURCES[name]))
     return found
-
-
-@functools.cache
-def _versions() -> list[str]:
-    return [importlib.metadata.version(package) for package in ("numba", "llvmlite")]

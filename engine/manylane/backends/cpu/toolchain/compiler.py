@@ -10,9 +10,6 @@ import gc
 import importlib
 import json
 import os
-import signal
-import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +22,7 @@ from manylane.backends.cpu.toolchain.relocation import relocate
 from manylane.backends.cpu.vectors.entry import Entry
 from manylane.backends.cpu.vectors.primitive import TARGET, WORD
 from manylane.backends.cpu.vectors.translation import CONTEXT, translate
+from manylane.backends.native.compilers import serve
 
 _SYMBOL = "manylane_kernel"
 _LLVM_OPTIONS = (
@@ -38,7 +36,8 @@ _LLVM_OPTIONS = (
 )
 
 
-def build(name: str, options: dict[str, Any]) -> bytes:
+def build(symbol: str) -> bytes:
+    name, options = json.loads(symbol)
     module, _, function = name.partition(".")
     found = getattr(importlib.import_module(MODULES[module]), function)
     entry: Entry = found if isinstance(found, Entry) else found(**options)
@@ -53,8 +52,6 @@ def build(name: str, options: dict[str, Any]) -> bytes:
 
 def _machine() -> Any:
     """It writes ELF on any system, since only `relocate` reads it. Apple keeps x18 to itself."""
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
     features = [f"+{each}" for each in TARGET.features.split()]
     features.append("-prefer-256-bit" if TARGET.is_x86 else "+reserve-x18")
     return binding.Target.from_triple(f"{TARGET.machine}-unknown-linux-gnu").create_target_machine(
@@ -95,18 +92,12 @@ def _optimize(module: Any, machine: Any) -> Any:
 
 
 def main() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the application has gone, leave quietly
     gc.set_threshold(100_000)  # typing makes millions of objects, nearly all of which stay
     for option in _LLVM_OPTIONS:
         binding.set_option("manylane", option)
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    for request in sys.stdin:
-        try:
-            succeeded, answer = True, build(*json.loads(request))
-        except Exception:
-            succeeded, answer = False, traceback.format_exc().encode()
-        answers.write(json.dumps([succeeded, len(answer)]).encode() + b"\n" + answer)
-        answers.flush()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    serve(build)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ import ctypes
 import json
 import mmap
 import struct
+import sys
 from typing import NamedTuple
 
-_C_LIBRARY = ctypes.CDLL(None, use_errno=True)
+# A program that embeds Python need not have the mathematics among its own symbols.
+_C_LIBRARY = ctypes.CDLL("libm.so.6" if sys.platform == "linux" else None, use_errno=True)
 
 
 class Image(NamedTuple):

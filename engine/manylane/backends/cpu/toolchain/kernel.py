@@ -1,54 +1,65 @@
-"""Kernels as this process sees them: a name, then an address and a list of parameters."""
+"""Kernels as this process sees them: a name, and then an address."""
 
 from __future__ import annotations
 
 import ctypes
 import json
-import os
-import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.toolchain import cache
-from manylane.backends.cpu.toolchain.child import Compiler
 from manylane.backends.cpu.toolchain.image import Image
+from manylane.backends.native import compilers
+
+Option: TypeAlias = str | int
 
 
 class Kernel:
     """A function in `kernels` or `routines`, or what a factory there makes from `options`."""
 
-    def __init__(self, target: Target, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, target: Target, name: str, options: dict[str, Option]) -> None:
         self.target, self.name, self.options = target, name, options
-        self.address = 0
         self.symbol = json.dumps([name, options], sort_keys=True)
+        self.address = 0
         self.parameters: dict[str, str] = {}
-        self._engine: Any = None  # owns the machine code
+        self._module = name.partition(".")[0]
+        self._pages: list[Any] = []  # Two threads may map it at once, and both copies must stay.
+
+    def prepare(self) -> Future[None] | None:
+        """Maps the code if the cache has it. Otherwise it gives the compilation, under way."""
+        if not self.address and (entry := cache.read(self._entry_name())):
+            self._map(entry)
+        if self.address:
+            return None
+        return compilers.submit(compilers.Job(command_for(self.target), self.symbol, self._keep))
 
     def load(self) -> None:
-        """Brings the code in from the cache, or through the compiler. Blocks."""
-        if self.address:
-            return
-        module = self.name.partition(".")[0]
-        name = cache.entry_name(module, f"{self.symbol}{self.target}")
-        entry = cache.read(name)
-        if entry is None:
-            entry = _compilers.setdefault(self.target, Compiler(self.target)).compile(self.symbol)
-            cache.check_unchanged(module)
-            cache.write(name, entry)
-        with _linking:
-            if not self.address:
-                self._link(entry)
+        """Blocks until the kernel has an address."""
+        while compilation := self.prepare():
+            with suppress(CancelledError):  # by the close of a runtime, which this caller outlives
+                compilation.result()
 
-    def as_routine(self) -> Callable[[int, int, int], int]:
-        """Loads a `@routine`, to be called from Python. Calls release the GIL."""
+    def as_routine(self) -> Callable[..., int]:
+        """Loads a `@routine` of three words, to be called from Python. Calls release the GIL."""
         self.load()
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(self.address)
 
-    def _link(self, entry: bytes) -> None:
+    def _entry_name(self) -> str:
+        return cache.entry_name(self._module, f"{self.symbol}{self.target}")
+
+    def _keep(self, entry: bytes) -> None:
+        cache.check_unchanged(self._module)
+        cache.write(self._entry_name(), entry)
+        self._map(entry)
+
+    def _map(self, entry: bytes) -> None:
         image = Image.from_bytes(entry)
-        self.parameters = image.parameters
-        self._engine, self.address = image.map()
+        pages, address = image.map()
+        self._pages.append(pages)
+        self.parameters, self.address = image.parameters, address
 
     def __repr__(self) -> str:
         options = ", ".join(f"{key}={value}" for key, value in self.options.items())
@@ -56,21 +67,24 @@ class Kernel:
 
 
 _kernels: dict[tuple[Any, ...], Kernel] = {}
-_compilers: dict[Target, Compiler] = {}
-_linking = threading.Lock()
-# A fork waits for any linking to end, or the child would inherit LLVM's state half changed.
-os.register_at_fork(
-    before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
-)
-os.register_at_fork(after_in_child=_compilers.clear)
 
 
-def find_kernel(target: Target, name: str, **options: Any) -> Kernel:
+def find_kernel(target: Target, name: str, **options: Option) -> Kernel:
     """The process's one `Kernel` of this description. `name` is "module.function"."""
     key = (target, name, *sorted(options.items()))
     return _kernels.get(key) or _kernels.setdefault(key, Kernel(target, name, options))
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> None:
-    for kernel in kernels:
+    """All that are missing are asked for before any is waited for, so that they share the cores."""
+    for kernel in [each for each in dict.fromkeys(kernels) if each.prepare()]:
         kernel.load()
+
+
+def command_for(target: Target) -> compilers.Command:
+    environment = {
+        "MANYLANE_TARGET": json.dumps(target),
+        "NUMBA_OPT": "0",  # the compiler optimizes once, after everything is inlined
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    return compilers.Command(f"{__package__}.compiler", tuple(environment.items()))

@@ -9,7 +9,8 @@ from manylane.backends.cpu.isa import current_target
 from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
 from manylane.executable.layout import ADVANCE, ASSIST, PLAN
 
-_ROUTINES = {PLAN: "plan.plan", ADVANCE: "walk.advance", ASSIST: "walk.assist"}
+ROUTINES = {PLAN: "plan.plan", ADVANCE: "walk.advance", ASSIST: "walk.assist"}
+"""The functions of `routines` that the machine running an executable needs, by their symbols."""
 
 
 def link(symbols: Sequence[str]) -> list[int]:
@@ -20,9 +21,9 @@ def link(symbols: Sequence[str]) -> list[int]:
 
 
 def routines() -> dict[str, Kernel]:
-    return {symbol: _find(symbol) for symbol in _ROUTINES}
+    return {symbol: _find(symbol) for symbol in ROUTINES}
 
 
 def _find(symbol: str) -> Kernel:
-    name, options = (_ROUTINES[symbol], {}) if symbol in _ROUTINES else json.loads(symbol)
+    name, options = (ROUTINES[symbol], {}) if symbol in ROUTINES else json.loads(symbol)
     return find_kernel(current_target(), name, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.chain import HALF, Chain, Value, constant
+from manylane.backends.cpu.ops.elementwise.signatures import FLOATS, INTEGERS, QUANTIZED
 from manylane.backends.cpu.workload import FLOAT
 from manylane.graph import Layer
 
@@ -16,9 +17,7 @@ QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _SINGLES = {"float16", "float32"}
-_FLOATS = {*_SINGLES, "float64"}
-_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_QUANTIZED = {"int8", "uint8", "int16", "uint16", "int32"}
+_FLOATS, _INTEGERS, _QUANTIZED = {*_SINGLES, *FLOATS}, {*INTEGERS}, {*QUANTIZED}
 _ALL = {*_FLOATS, *_INTEGERS, "bool"}
 _MOST_INPUTS = 64
 

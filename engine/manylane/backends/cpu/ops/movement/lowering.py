@@ -18,6 +18,7 @@ from manylane.backends.cpu.ops.movement.strided import (
     shifted,
 )
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes, strides_of
+from manylane.backends.cpu.ops.reductions.records import RANGE_TYPES
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
@@ -227,7 +228,7 @@ class Range(CpuWorkload):
 
     @classmethod
     def accepts(cls, layer: Layer) -> bool:
-        return layer.output.dtype.name in ("int16", "int32", "int64", "float32", "float64")
+        return layer.output.dtype.name in RANGE_TYPES
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+KINDS = ("softmax", "log_softmax", "layer", "rms", "l1", "l2")
 WHOLE, SUMMARIZE, APPLY = range(3)
 """A line that is too long for one item takes two steps: summarize each piece, then apply."""
 

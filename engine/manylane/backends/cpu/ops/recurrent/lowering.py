@@ -42,7 +42,7 @@ class Recurrent(CpuWorkload):
         return (
             layer.output.dtype == FLOAT
             and (lengths is None or lengths.dtype == np.int32)
-            and _activation(layer) is not None
+            and bool(_activation(layer))
             and _has_fitting_weights(layer)
         )
 
@@ -125,14 +125,14 @@ def _cell(layer: Layer) -> str:
     return "gru_reset_first" if resets_first else layer.op.lower()
 
 
-def _activation(layer: Layer) -> str | None:
-    """The one function that squashes values, if the gates are sigmoids."""
+def _activation(layer: Layer) -> str:
+    """The one function that squashes values if the gates are sigmoids, or else nothing."""
     names = [name.lower() for name in layer.attributes["activations"] or ()]
     for squash in ("tanh", "relu"):
         one = {"RNN": [squash], "GRU": ["sigmoid", squash], "LSTM": ["sigmoid", squash, squash]}
         if names in ([], one[layer.op], 2 * one[layer.op]):
             return squash
-    return None
+    return ""
 
 
 def _has_fitting_weights(layer: Layer) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manylane.backends.cpu.ops.normalization.records import APPLY, SUMMARIZE, WHOLE, Lines
+from manylane.backends.cpu.ops.normalization.records import APPLY, KINDS, SUMMARIZE, WHOLE, Lines
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -37,7 +37,6 @@ from manylane.backends.cpu.vectors.elementary import LOG2_E, exp2_negative
 from manylane.backends.cpu.vectors.entry import Entry
 from manylane.backends.cpu.vectors.special import log1p
 
-KINDS = ("softmax", "log_softmax", "layer", "rms", "l1", "l2")
 SOFTMAX, LOG_SOFTMAX, LAYER, RMS, L1, L2 = range(len(KINDS))
 PEAK, SUM, SQUARES, MAGNITUDES, POWERS, PEAKS, LESSER_POWERS = range(7)
 
