@@ -1,6 +1,8 @@
 """Whatever happens to the cache, a kernel is right or there is a clear error."""
 
+import ctypes
 import errno
+import gc
 import json
 import os
 import subprocess
@@ -171,3 +173,12 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder, compiles, mode, m
     folder.chmod(mode)
     monkeypatch.setattr(os, "getegid", lambda: folder.stat().st_gid + 1)
     assert compiles()
+
+
+def test_machine_code_outlives_its_kernel(code):
+    fresh = kernel.Kernel(current_target(), "copy.copy", {})
+    fresh._map(code)
+    address, start = fresh.address, ctypes.string_at(fresh.address, 16)
+    del fresh
+    gc.collect()
+    assert ctypes.string_at(address, 16) == start

@@ -9,6 +9,7 @@ import pytest
 
 from manylane.assembly.blueprints import draw_up
 from manylane.backends.cpu.backend import CpuBackend
+from manylane.backends.cpu.ops.movement.records import CopyStep
 from manylane.backends.cpu.toolchain.linker import link
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -110,9 +111,9 @@ def test_buffers_that_are_alive_together_never_overlap(count):
     def function(tape, *sizes):
         made = [tape.allocate([sizes[at % 5] + at % 3], BYTE) for at in range(count + 1)]
         for at, source in enumerate(reads, 1):
-            tape.emit(backend._copy, 1, x=made[source], y=made[at], nbytes=0, chunk=0)
+            tape.emit(backend._copy, 1, CopyStep(made[source], made[at], 0, 0))
         for each in made[: count // 2]:
-            tape.emit(backend._copy, 1, x=each, y=each, nbytes=0, chunk=0)
+            tape.emit(backend._copy, 1, CopyStep(each, each, 0, 0))
         return []
 
     made = planner(function, *[(0, 10**6)] * 5)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from manylane.backends.cpu.isa import current_target
 from manylane.backends.cpu.ops.catalogue import FUSERS, WORKLOADS
+from manylane.backends.cpu.ops.movement.records import CopyStep
 from manylane.backends.cpu.ops.products.fusion import grant_winograd
 from manylane.backends.cpu.toolchain import linker
 from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
@@ -71,7 +72,7 @@ class CpuBackend(NativeBackend):
 
     def copy(self, tape: Tape, x: Operand, y: Operand) -> None:
         items, chunk = split(x.nbytes, 0.05, multiple=64)
-        tape.emit(self._copy, items, x=x, y=y, nbytes=x.nbytes, chunk=chunk)
+        tape.emit(self._copy, items, CopyStep(x, y, x.nbytes, chunk))
 
 
 def _stands_alone(layer: Layer) -> bool:

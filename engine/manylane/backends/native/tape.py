@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, get_type_hints
 
 import numpy as np
 
 from manylane.backends.native.operands import CONSTANT, Buffer, Operand
-from manylane.errors import ModelError
+from manylane.errors import InternalError, ModelError
 from manylane.executable.layout import ARENA, KERNEL, MAX_ITEMS, OFFSET_BITS, TAPE_BASE
 from manylane.graph import DType
 from manylane.limits import MAX_PLAN_STEPS, MAX_RANK, MAX_TENSOR_BYTES
@@ -37,10 +38,10 @@ _TAPE_START = TAPE_BASE << OFFSET_BITS
 
 
 class Kernel(Protocol):
-    """`symbol` is what its backend's linker knows it by. A parameter is int, float or pointer."""
+    """`symbol` is what its backend's linker knows it by. `record` names its parameters' type."""
 
     symbol: str
-    parameters: dict[str, str]
+    record: str
 
 
 class Split(NamedTuple):
@@ -114,13 +115,15 @@ class Tape:
         self._fitting.add(key)
 
     def emit(
-        self, kernel: Kernel, items: int, /, *, laps: Any = 1, fault: Any = "", **arguments: Any
+        self, kernel: Kernel, items: int, record: NamedTuple, *, laps: int = 1, fault: str = ""
     ) -> None:
         """Adds a step, which is left out of the plans in which it has no items.
 
         A pointer is None, an operand, or a table: a sequence of numbers, operands and kernels.
         `fault` says what it means if the kernel reports a value, for which it has `{value}`.
         """
+        if type(record).__name__ != kernel.record:
+            raise InternalError(f"{kernel} reads a {kernel.record}, not a {type(record).__name__}")
         items = where(self.trace.mask, items, 0)
         if surely(no(items)):
             return
@@ -134,10 +137,7 @@ class Tape:
                 self._turns <= MAX_PLAN_STEPS,
                 lambda: f"its plan is past the limit of {MAX_PLAN_STEPS:,} steps",
             )
-        start = self._reserve(len(kernel.parameters))
-        for position, (name, kind) in enumerate(kernel.parameters.items(), start):
-            value = arguments[name]
-            self._write(position, real(value) if kind == "float" else value, items)
+        start = self._write_table(record, items)
         if fault:
             self.faults[len(self.steps)] = fault
         self.steps.append(Step(self._buffer_of(kernel), 8 * start, items, laps, self.layer))
@@ -149,9 +149,13 @@ class Tape:
         if nbytes is not None:
             self.traffic[self.layer] = [where(self.trace.mask, nbytes, 0)]
 
-    def _reserve(self, count: int) -> int:
-        self.words += [0] * count
-        return len(self.words) - count
+    def _write_table(self, values: Sequence[Any], active: Any) -> int:
+        """Gives where it starts."""
+        start, reals = len(self.words), _real_fields(type(values))
+        self.words += [0] * len(values)
+        for index, value in enumerate(values):
+            self._write(start + index, real(value) if index in reals else value, active)
+        return start
 
     def _write(self, position: int, value: Any, active: Any) -> None:
         if type(value) is Word:
@@ -161,10 +165,7 @@ class Tape:
         elif isinstance(value, int | np.integer | np.bool_):
             self.words[position] = int(value)
         elif isinstance(value, tuple | list):
-            start = self._reserve(len(value))
-            self.words[position] = _TAPE_START + 8 * start
-            for at, each in enumerate(value, start):
-                self._write(at, each, active)
+            self.words[position] = _TAPE_START + 8 * self._write_table(value, active)
         elif isinstance(value, Operand):
             self.traffic[self.layer].append(where(self.trace.mask, value.nbytes, 0))
             for when, buffer, offset in value.places:
@@ -205,3 +206,8 @@ class Tape:
             padded = array.tobytes() + bytes(-buffer.size % 8)
             self.words += np.frombuffer(padded, np.int64).tolist()
         return self._constants[buffer]
+
+
+@functools.cache
+def _real_fields(record: Any) -> set[int]:
+    return {index for index, hint in enumerate(get_type_hints(record).values()) if hint is float}

@@ -47,7 +47,7 @@ def build(symbol: str) -> bytes:
     if listings := os.environ.get("MANYLANE_LISTINGS"):
         label = "-".join([name, *map(str, options.values())])
         Path(listings, f"{label}.s").write_text(machine.emit_assembly(code))
-    return relocate(machine.emit_object(code), _SYMBOL, entry.parameters).to_bytes()
+    return relocate(machine.emit_object(code), _SYMBOL, entry.record).to_bytes()
 
 
 def _machine() -> Any:

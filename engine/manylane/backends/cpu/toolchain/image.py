@@ -11,15 +11,18 @@ from typing import NamedTuple
 
 # A program that embeds Python need not have the mathematics among its own symbols.
 _C_LIBRARY = ctypes.CDLL("libm.so.6" if sys.platform == "linux" else None, use_errno=True)
+_C_LIBRARY.mmap.restype = ctypes.c_long
+_C_LIBRARY.mmap.argtypes, _C_LIBRARY.mprotect.argtypes = [ctypes.c_long] * 6, [ctypes.c_long] * 3
 
 
 class Image(NamedTuple):
     """Code and constants that run from the start of any page.
 
-    `imports` says where the address of each function of the C library goes.
+    `record` names the type of its parameters. `imports` says where the address of each function of
+    the C library goes.
     """
 
-    parameters: dict[str, str]
+    record: str
     entry: int
     imports: dict[str, int]
     code: bytes
@@ -32,18 +35,21 @@ class Image(NamedTuple):
         header, _, code = data.partition(b"\n")
         return Image._make((*json.loads(header), code))
 
-    def map(self) -> tuple[mmap.mmap, int]:
-        """The pages, which must be kept, and the address to call.
+    def map(self) -> int:
+        """Gives the address to call.
 
-        They are new and have never been run, so no instruction cache can hold stale lines of them.
+        The pages are new, so no instruction cache can hold stale lines of them. No object owns
+        them and they are never unmapped, since C code may call them after Python has shut down.
         """
-        pages = mmap.mmap(-1, len(self.code), mmap.MAP_PRIVATE)
-        pages.write(self.code)
+        code = bytearray(self.code)
         for name, offset in self.imports.items():
             function = ctypes.cast(_C_LIBRARY[name], ctypes.c_void_p)
-            struct.pack_into("P", pages, offset, function.value)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-        extent = ctypes.c_void_p(start), ctypes.c_size_t(len(pages))
-        if _C_LIBRARY.mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC):
+            struct.pack_into("P", code, offset, function.value)
+        access, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON
+        start: int = _C_LIBRARY.mmap(0, len(code), access, private, -1, 0)
+        if start == -1:
+            raise MemoryError("there is no room for machine code")
+        ctypes.memmove(start, bytes(code), len(code))
+        if _C_LIBRARY.mprotect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(ctypes.get_errno(), "this process may not make memory executable")
-        return pages, start + self.entry
+        return start + self.entry

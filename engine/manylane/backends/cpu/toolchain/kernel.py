@@ -23,10 +23,8 @@ class Kernel:
     def __init__(self, target: Target, name: str, options: dict[str, Option]) -> None:
         self.target, self.name, self.options = target, name, options
         self.symbol = json.dumps([name, options], sort_keys=True)
-        self.address = 0
-        self.parameters: dict[str, str] = {}
+        self.record, self.address = "", 0
         self._module = name.partition(".")[0]
-        self._pages: list[Any] = []  # Two threads may map it at once, and both copies must stay.
 
     def prepare(self) -> Future[None] | None:
         """Maps the code if the cache has it. Otherwise it gives the compilation, under way."""
@@ -57,9 +55,7 @@ class Kernel:
 
     def _map(self, entry: bytes) -> None:
         image = Image.from_bytes(entry)
-        pages, address = image.map()
-        self._pages.append(pages)
-        self.parameters, self.address = image.parameters, address
+        self.record, self.address = image.record, image.map()
 
     def __repr__(self) -> str:
         options = ", ".join(f"{key}={value}" for key, value in self.options.items())

@@ -32,7 +32,7 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def relocate(elf: bytes, symbol: str, parameters: dict[str, str]) -> Image:
+def relocate(elf: bytes, symbol: str, record: str) -> Image:
     machine, table, count = struct.unpack_from("<18xH20xQ12xH", elf)
     headers = struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
     sections = [*map(_Section._make, headers)]
@@ -61,7 +61,7 @@ def relocate(elf: bytes, symbol: str, parameters: dict[str, str]) -> Image:
                 at += starts[section.applies_to]
                 (word,) = struct.unpack_from("<I", code, at)
                 struct.pack_into("<I", code, at, word | _field(kind, places[target] + addend, at))
-    return Image(parameters, entry, imports, bytes(code))
+    return Image(record, entry, imports, bytes(code))
 
 
 def _field(kind: int, target: int, at: int) -> int:

@@ -3,6 +3,7 @@
 A vector has `LANES` elements whatever their type, which is 16, 8 or 4 by the target.
 """
 
+from manylane.backends.cpu.parameters import Floats, Ints, Pointer
 from manylane.backends.cpu.vectors.arithmetic import (
     ceil,
     clamp,
@@ -25,7 +26,7 @@ from manylane.backends.cpu.vectors.arithmetic import (
     with_sign,
 )
 from manylane.backends.cpu.vectors.dots import dot_bfloats, dot_bytes, dot_words
-from manylane.backends.cpu.vectors.entry import Floats, Ints, Pointer, Vector, fault, kernel
+from manylane.backends.cpu.vectors.entry import Vector, fault, kernel
 from manylane.backends.cpu.vectors.memory import (
     address,
     copy_bytes,

@@ -1,14 +1,18 @@
 """The one signature that all kernels share, and how named parameters come out of it.
 
-The tape calls `kernel(parameters, bases, scratch, item)`. A kernel's author declares a function
-whose annotated arguments are its parameters, plus `item`, `lap` and `scratch` if it wants them:
+The tape calls `kernel(parameters, bases, scratch, item)`. A kernel's author declares its parameters
+as a record, which the lowering fills in, and a function of `p`, and of `item`, `lap` and `scratch`:
+
+    class ScaleStep(NamedTuple):
+        x: Floats
+        factor: float
 
     @kernel
-    def scale(item: int, x: Floats, y: Floats, factor: float) -> None: ...
+    def scale(item: int, p: ScaleStep) -> None: ...
 
-`float` is float32. A `NamedTuple` of ints arrives whole. A kernel that checks its data gives an
-int on every path: zero, or `fault(value)` to stop the run. A list of operands arrives as `Ints`,
-which `resolve` turns into pointers with the help of an argument named `bases`.
+`float` is float32. A record may have records in it. A kernel that checks its data gives an int on
+every path: zero, or `fault(value)` to stop the run. A list of operands arrives as `Ints`, which
+`resolve` turns into pointers with the help of an argument named `bases`.
 """
 
 from __future__ import annotations
@@ -16,11 +20,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias, get_args
+from typing import Any, TypeAlias, get_args, get_type_hints
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from manylane.backends.cpu.parameters import Routine
 from manylane.backends.cpu.vectors.primitive import (
     WORD,
     PointerType,
@@ -34,51 +39,44 @@ from manylane.backends.cpu.vectors.primitive import (
 from manylane.executable.layout import ITEM_BITS, MAX_ITEMS, OFFSET_BITS
 
 Vector: TypeAlias = Any
-Pointer: TypeAlias = Annotated[Any, "uint8"]
-"""As a parameter, it points to bytes, and `typed` gives it another type."""
-Floats: TypeAlias = Annotated[Any, "float32"]
-Ints: TypeAlias = Annotated[Any, "int64"]
+_WHOLE = (int, Routine)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A function of so many `words`, and the kind of each parameter that it reads from the tape."""
+    """A function of so many `words`. A kernel reads a `record` of this name from the tape."""
 
     function: Any
     words: int
-    parameters: dict[str, str]
+    record: str = ""
 
 
 def kernel(function: Callable[..., int | None]) -> Entry:
     hints = _hints(function)
-    named = [name for name in hints if name not in ("item", "lap", "scratch", "bases")]
 
     @primitive
     def arguments(code: Any, given: Typed) -> Typed:
-        table, bases, scratch, item = cgutils.unpack_tuple(code, given.ir)
-        words = {"scratch": scratch, "bases": bases}
-        words["lap"] = code.lshr(item, WORD(ITEM_BITS))
-        words["item"] = code.and_(item, WORD(MAX_ITEMS))
-        for index, name in enumerate(named):
-            word = _word_at(code, table, WORD(index))
-            words[name] = word if hints[name] in (int, float) else _resolve(code, word, bases)
-        return _decode_all(code, [words[name] for name in hints], hints)
+        table, bases, scratch, turn = cgutils.unpack_tuple(code, given.ir)
+        item, lap = code.and_(turn, WORD(MAX_ITEMS)), code.lshr(turn, WORD(ITEM_BITS))
+        words = {"p": table, "scratch": scratch, "bases": bases, "item": item, "lap": lap}
+        return _tuple(code, [_decode(code, words[x], hint, bases) for x, hint in hints.items()])
 
-    kinds = {int: "int", float: "float"}
-    return Entry(
-        _entry(function, arguments), 4, {name: kinds.get(hints[name], "pointer") for name in named}
-    )
+    return Entry(_entry(function, arguments), 4, hints["p"].__name__)
 
 
 def routine(function: Callable[..., int | None]) -> Entry:
-    """A function for Python or for `call_routine` to call, with a word for each argument."""
+    """A function for Python or for `call_routine` to call, with a word for each argument.
+
+    The fields of a record among them must be ints.
+    """
     hints = _hints(function)
 
     @primitive
     def arguments(code: Any, words: Typed) -> Typed:
-        return _decode_all(code, cgutils.unpack_tuple(code, words.ir), hints)
+        pairs = zip(cgutils.unpack_tuple(code, words.ir), hints.values(), strict=True)
+        return _tuple(code, [_decode(code, word, hint, None) for word, hint in pairs])
 
-    return Entry(_entry(function, arguments), len(hints), {})
+    return Entry(_entry(function, arguments), len(hints))
 
 
 def _entry(function: Callable[..., int | None], arguments: Any) -> Any:
@@ -137,26 +135,26 @@ def _encode(code: Any, value: Typed) -> Any:
     return code.bitcast(coerce(code, value, wide), WORD)
 
 
-def _decode_all(code: Any, words: list[Any], hints: dict[str, Any]) -> Typed:
-    values = [_decode(code, *pair) for pair in zip(words, hints.values(), strict=True)]
-    return _aggregate(code, types.Tuple([value.type for value in values]), values)
-
-
-def _decode(code: Any, word: Any, hint: Any) -> Typed:
-    if hint is int:
+def _decode(code: Any, word: Any, hint: Any, bases: Any) -> Typed:
+    if hint in _WHOLE:
         return Typed(types.int64, word)
     if hint is float:
         return Typed(
             types.float32, code.fptrunc(code.bitcast(word, ir.DoubleType()), ir.FloatType())
         )
-    if fields := getattr(hint, "_fields", ()):
-        values = [Typed(types.int64, _word_at(code, word, WORD(i))) for i in range(len(fields))]
-        return _aggregate(code, types.NamedUniTuple(types.int64, len(fields), hint), values)
+    if hasattr(hint, "_fields"):
+        fields = []
+        for index, own in enumerate(get_type_hints(hint, include_extras=True).values()):
+            field = _word_at(code, word, WORD(index))
+            field = field if own in (*_WHOLE, float) else _resolve(code, field, bases)
+            fields.append(_decode(code, field, own, bases))
+        return _tuple(code, fields, hint)
     kind = PointerType(getattr(types, get_args(hint)[1]))
     return Typed(kind, code.inttoptr(word, llvm_type(kind)))
 
 
-def _aggregate(code: Any, kind: Any, values: list[Typed]) -> Typed:
+def _tuple(code: Any, values: list[Typed], record: type | None = None) -> Typed:
+    kind = types.BaseTuple.from_types([value.type for value in values], record)
     whole = ir.Constant(llvm_type(kind), ir.Undefined)
     for index, value in enumerate(values):
         whole = code.insert_value(whole, value.ir, index)

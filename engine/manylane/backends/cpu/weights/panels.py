@@ -10,15 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from manylane.backends.cpu.isa import Target
-from manylane.backends.cpu.ops.products.records import Routine, Sweep
+from manylane.backends.cpu.ops.products.records import Sweep
+from manylane.backends.cpu.parameters import Routine
 from manylane.backends.cpu.weights.formats import OFFSET, Format
 from manylane.graph import Array
-from manylane.tracing import (
-    ceil_div,
-    maximum,
-    minimum,
-    where,
-)
+from manylane.tracing import ceil_div, maximum, minimum, where
 
 # By the number of registers: rows, vectors, and the share of the peak rate that such a tile gets.
 _TILES = {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from manylane.backends.cpu.ops.attention.records import Strides
+from manylane.backends.cpu.ops.attention.records import AttentionStep, Strides
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
@@ -17,15 +17,7 @@ from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer, Links, Tensor
 from manylane.graph.dims import broadcast
 from manylane.operators.movement.shapes import permutation
-from manylane.tracing import (
-    branching,
-    ceil_div,
-    maximum,
-    minimum,
-    require,
-    when,
-    where,
-)
+from manylane.tracing import branching, ceil_div, maximum, minimum, require, when, where
 
 _Order = tuple[int, ...]
 
@@ -144,13 +136,11 @@ class Attention(CpuWorkload):
         for _ in when(y.count):
             per_query = keys * (depth + width + 16) / 35
             chunk = minimum(split(batch * heads * queries, per_query, panel).size, queries)
-            tape.emit(
-                self.kernel, batch * heads * ceil_div(queries, chunk),
-                q=q, k=k, v=v, mask=mask, y=y,
-                q_at=q_at, k_at=k_at, v_at=v_at, mask_at=mask_at, y_at=y_at,
-                heads=heads, queries=queries, keys=keys, depth=depth, width=width, chunk=chunk,
-                scale=self.attributes["scale"], zero_nans=self.attributes["zero_nans"],
+            step = AttentionStep(
+                q, k, v, mask, y, q_at, k_at, v_at, mask_at, y_at, heads, queries, keys, depth,
+                width, chunk, self.attributes["scale"], self.attributes["zero_nans"],
             )  # fmt: skip
+            tape.emit(self.kernel, batch * heads * ceil_div(queries, chunk), step)
             tape.count(2 * batch * heads * queries * keys * (depth + width))
         return y
 

@@ -9,22 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manylane.backends.cpu.ops.elementwise.records import BLOCK, OPERANDS, Counts
-from manylane.backends.cpu.ops.movement.strided import StridedCopy, emit_tiles
+from manylane.backends.cpu.ops.elementwise.records import BLOCK, OPERANDS, ChainStep, Counts
+from manylane.backends.cpu.ops.movement.strided import StridedCopy, cover
 from manylane.backends.cpu.ops.movement.tiling import Axis, broadcast_strides, even_part, merge_axes
 from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.backends.cpu.workload import FLOAT
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array, DType
-from manylane.tracing import (
-    all_of,
-    no,
-    require,
-    surely,
-    when,
-    where,
-)
+from manylane.tracing import all_of, no, require, surely, when, where
 
 HALF = np.dtype(np.float16)
 
@@ -112,8 +105,8 @@ class Chain:
             self.apply("Identity", result)
 
     @functools.cached_property
-    def _code(self) -> dict[str, Any]:
-        """The kernel's arguments that no shape changes."""
+    def _code(self) -> tuple[Counts, tuple[int, ...], tuple[Any, ...]]:
+        """The counts, the constants and the program, which no shape changes."""
         last_read = {x: each for each in self._instructions for x in each.operands}
         constants = {x: x.constant for x in last_read if x.constant is not None}
         fixed = [*self._inputs, self._instructions[-1].result, *constants]
@@ -130,7 +123,7 @@ class Chain:
             free += [number for number in spent if number >= len(fixed)]
         words = [np.tile(x, 8 // x.itemsize).view(np.int64).item() for x in constants.values()]
         counts = Counts(len(self._inputs), len(constants), registers, len(self._instructions))
-        return {"counts": counts, "constants": tuple(words), "program": tuple(program)}
+        return counts, tuple(words), tuple(program)
 
     def emit(self, tape: Tape, inputs: Sequence[Operand], shape: tuple[int, ...]) -> Operand:
         """The chain's result in `shape`, to which all the inputs must broadcast."""
@@ -158,10 +151,10 @@ class Chain:
             (even_part(rows, BLOCK // columns), columns, down),
         )
         layouts = zip([x.dtype.itemsize for x in operands], down, across, strict=True)
-        emit_tiles(
-            tape, self._kernel, axes, (height, width), height * width * self._cost * _ELEMENT_NS,
-            operands=operands, layouts=sum(layouts, ()), **self._code,
-        )  # fmt: skip
+        tiles = cover(axes, (height, width), height * width * self._cost * _ELEMENT_NS)
+        tape.emit(
+            self._kernel, tiles.items, ChainStep(operands, sum(layouts, ()), *self._code, tiles)
+        )
 
     def _expanded(self, tape: Tape, x: Operand, shape: tuple[int, ...]) -> Operand:
         if surely(x.count == 1):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.elementwise.records import LookupStep
 from manylane.backends.cpu.ops.elementwise.translation import QUANTIZERS
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
@@ -48,9 +49,6 @@ class Lookup(CpuWorkload):
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:
         x, y = inputs[0], tape.allocate(inputs[0].shape, self.dtypes[0])
         items, chunk = split(x.count, 0.15, multiple=64)
-        tape.emit(
-            self.kernel, items,
-            x=x, y=y, table=self.table, changes=self.changes, count=x.count, chunk=chunk,
-        )  # fmt: skip
+        tape.emit(self.kernel, items, LookupStep(x, y, self.table, self.changes, x.count, chunk))
         tape.count(x.count)
         return y

@@ -21,9 +21,7 @@ from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.backends.native.workload import Fusion, checked_shapes
 from manylane.graph import DType, Layer, Links, Tensor
-from manylane.tracing import (
-    surely,
-)
+from manylane.tracing import surely
 
 _LONGEST_CHAIN = 32
 _MINOR_OPS = (*QUANTIZERS, "Cast", "Relu", "Clip")

@@ -7,6 +7,9 @@ nothing. Values live in numbered registers: the inputs, the output, the constant
 
 from typing import NamedTuple
 
+from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.parameters import Ints, Pointer
+
 BLOCK = 1024
 """The elements that a register's own buffer holds."""
 STEP = 32
@@ -27,3 +30,21 @@ class Counts(NamedTuple):
     constants: int
     registers: int
     instructions: int
+
+
+class ChainStep(NamedTuple):
+    operands: Ints
+    layouts: Ints
+    counts: Counts
+    constants: Ints
+    program: Ints
+    tiles: Tiles
+
+
+class LookupStep(NamedTuple):
+    x: Pointer
+    y: Pointer
+    table: Pointer
+    changes: Pointer
+    length: int
+    chunk: int

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.forest.records import ForestStep, Trees
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
@@ -28,44 +29,34 @@ class Forest(CpuWorkload):
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
         tables = layer.attributes
-        self.kernel, self.trees = self.use("forest.walk"), len(tables["roots"])
-        self.depth = 2 + math.log2(1 + len(tables["children"]) / max(self.trees, 1))
-        self.aggregate = ("SUM", "MIN", "MAX").index(tables["aggregate"])
+        self.kernel, count = self.use("forest.walk"), len(tables["roots"])
+        self.depth = 2 + math.log2(1 + len(tables["children"]) / max(count, 1))
         roots = np.pad(tables["roots"].astype(np.int64), (0, _WALKS), constant_values=-1)
-        self.tables = {
-            "roots": self.keep(roots),
-            "branches": self.keep(_branches(tables).view(np.uint8)),
-            "leaf_starts": self.keep(tables["leaf_starts"].astype(np.int64)),
-            "leaf_targets": self.keep(tables["leaf_targets"].astype(np.int64)),
-            "leaf_weights": self.keep(tables["leaf_weights"].astype(np.float64)),
-        }
+        self.trees = Trees(
+            roots=self.keep(roots),
+            branches=self.keep(_branches(tables).view(np.uint8)),
+            leaf_starts=self.keep(tables["leaf_starts"].astype(np.int64)),
+            leaf_targets=self.keep(tables["leaf_targets"].astype(np.int64)),
+            leaf_weights=self.keep(tables["leaf_weights"].astype(np.float64)),
+            aggregate=("SUM", "MIN", "MAX").index(tables["aggregate"]),
+            total=count,
+        )
         # This is all that the shape rule needs, so the tables can be freed.
         last_feature = np.array([tables["features"].max(initial=-1)])
         self.attributes = {"features": last_feature, "targets": tables["targets"]}
 
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:
         x, y = inputs[0], self.output(tape, *inputs)
-        rows, targets = y.shape
+        (rows, targets), count = y.shape, self.trees.total
         totals = tape.allocate(y.shape, np.dtype(np.float64))
-        items, chunk = split(rows, 10 + targets + 2 * self.depth * min(self.trees, _TREES_PER_STEP))
-        for first in range(0, max(self.trees, 1), _TREES_PER_STEP):
-            tape.emit(
-                self.kernel,
-                items,
-                x=x,
-                y=y,
-                totals=totals,
-                aggregate=self.aggregate,
-                rows=rows,
-                chunk=chunk,
-                features=x.shape[1],
-                targets=targets,
-                first=first,
-                end=min(first + _TREES_PER_STEP, self.trees),
-                trees=self.trees,
-                **self.tables,
+        items, chunk = split(rows, 10 + targets + 2 * self.depth * min(count, _TREES_PER_STEP))
+        for first in range(0, max(count, 1), _TREES_PER_STEP):
+            end = min(first + _TREES_PER_STEP, count)
+            step = ForestStep(
+                x, y, totals, self.trees, rows, chunk, x.shape[1], targets, first, end
             )
-        tape.count(rows * int(self.trees * self.depth))
+            tape.emit(self.kernel, items, step)
+        tape.count(rows * int(count * self.depth))
         return y
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.chain import Chain
 from manylane.backends.cpu.ops.elementwise.translation import is_elementwise, translate
+from manylane.backends.cpu.ops.gathering.records import ColumnsStep, ElementsStep, SlicesStep
 from manylane.backends.cpu.ops.movement.strided import (
     TILE_BYTES,
     Movement,
     StridedCopy,
-    emit_tiles,
+    cover,
     row_tile,
 )
 from manylane.backends.cpu.ops.movement.tiling import even_part, merge_axes, strides_of
@@ -26,14 +27,7 @@ from manylane.backends.native.tape import Tape
 from manylane.backends.native.workload import Fusion
 from manylane.graph import Layer, Links, Tensor
 from manylane.operators.arguments import normalize_axis
-from manylane.tracing import (
-    maximum,
-    no,
-    require,
-    surely,
-    when,
-    where,
-)
+from manylane.tracing import maximum, no, require, surely, when, where
 
 _INDEX_NS = 2
 _COLUMN_TILE = 2048
@@ -82,11 +76,9 @@ class Indexed(Movement):
             (size, 1, 0, 1),
         ]
         for _ in when(count * outer if batched else count):
-            emit_tiles(
-                tape, kernel, axes, *row_tile(count, size, (1 + depth) * _INDEX_NS),
-                x=x, indices=indices, y=y, index_size=index_size, depth=depth, lengths=lengths,
-                fault=self.outside(lengths),
-            )  # fmt: skip
+            tiles = cover(axes, *row_tile(count, size, (1 + depth) * _INDEX_NS))
+            step = SlicesStep(x, indices, y, index_size, depth, lengths, tiles)
+            tape.emit(kernel, tiles.items, step, fault=self.outside(lengths))
             tape.count(0, 2 * y.nbytes + indices.nbytes)
 
 
@@ -136,11 +128,9 @@ class Gather(Indexed, StridedCopy):
         axes = [(rows, length * size, 0, count * size), (count, 0, index_size, size)]
         width = even_part(count, _COLUMN_TILE)
         height = even_part(rows, maximum(TILE_BYTES // (maximum(width, length) * size), 4))
-        emit_tiles(
-            tape, kernel, axes, (height, width), width * (_INDEX_NS + 0.2 * height),
-            x=x, indices=indices, y=y, index_size=index_size, length=length,
-            fault=self.outside([length]),
-        )  # fmt: skip
+        tiles = cover(axes, (height, width), width * (_INDEX_NS + 0.2 * height))
+        step = ColumnsStep(x, indices, y, index_size, length, tiles)
+        tape.emit(kernel, tiles.items, step, fault=self.outside([length]))
 
 
 class DequantizedGather(Gather):
@@ -226,10 +216,8 @@ class GatherElements(Indexed):
         axes = [(1, 0, 0, 0)] * 2 + merge_axes(zip(y.shape, *strides, strict=True))
         width = even_part(axes[-1][0], _COLUMN_TILE)
         height = even_part(axes[-2][0], _COLUMN_TILE // width)
-        emit_tiles(
-            tape, self.kernel, axes, (height, width), height * width * _INDEX_NS,
-            x=x, indices=indices, y=y, index_size=index_size, length=x.shape[axis], stride=stride,
-            row_strides=axes[-2][1:], column_strides=axes[-1][1:],
-            fault=self.outside([x.shape[axis]]),
-        )  # fmt: skip
+        tiles, length = cover(axes, (height, width), height * width * _INDEX_NS), x.shape[axis]
+        down, across = axes[-2][1:], axes[-1][1:]
+        step = ElementsStep(x, indices, y, index_size, length, stride, down, across, tiles)
+        tape.emit(self.kernel, tiles.items, step, fault=self.outside([length]))
         tape.count(0, 2 * y.nbytes + indices.nbytes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.images.records import Codes, Slide
+from manylane.backends.cpu.ops.images.records import Codes, PoolStep, Slide
 from manylane.backends.cpu.ops.images.tiles import Requantization, TiledWorkload, cut
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
@@ -15,15 +15,7 @@ from manylane.backends.native.tape import Tape
 from manylane.graph import Layer
 from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.spatial.pooling import pool_window
-from manylane.tracing import (
-    branching,
-    maximum,
-    minimum,
-    no,
-    surely,
-    when,
-    where,
-)
+from manylane.tracing import branching, maximum, minimum, no, surely, when, where
 
 _LARGEST_WINDOW = 1 << 16  # pixels that one window may span, so that sums of bytes stay exact
 _STRIP = 1 << 12  # elements of a strip that stay in the first-level cache
@@ -132,20 +124,8 @@ class Pool(TiledWorkload):
         reads = above * where(width.output > 1, minimum(width.stride, span), span) + width.kernel
         rows, block = images * depth.output * height.output, _TILE_READS // (above * span)
         items, tiles = cut(rows, width.output, channels, columns, block, reads / 8)
-        tape.emit(
-            self.kernel,
-            items,
-            x=x,
-            y=y,
-            size=x.count,
-            gain=gain,
-            fewest=fewest,
-            codes=codes,
-            tiles=tiles,
-            depth=depth,
-            height=height,
-            width=width,
-        )
+        step = PoolStep(x, y, x.count, gain, fewest, codes, tiles, depth, height, width)
+        tape.emit(self.kernel, items, step)
 
 
 def _covers_axis(axis: Slide) -> bool:

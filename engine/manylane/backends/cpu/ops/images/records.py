@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from manylane.backends.cpu.parameters import Floats, Ints, Pointer
+
 NEAREST, LINEAR, CUBIC = range(3)
 HALF_PIXEL, SYMMETRIC, PYTORCH, CORNERS, ASYMMETRIC, CENTRES, CROP = range(7)
 """The values of Resize's `coordinate_transformation_mode`, in the operator's order."""
@@ -50,11 +52,13 @@ class Slide(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """An axis that is resized, and the number of source elements behind each of its outputs."""
+    """An axis that is resized, and the source elements behind its outputs: `taps` for each."""
 
     size: int
     output: int
     taps: int
+    indices: Ints
+    weights: Floats
 
 
 class Tiles(NamedTuple):
@@ -68,3 +72,35 @@ class Tiles(NamedTuple):
     chunk: int
     columns: int
     block: int
+
+
+class PoolStep(NamedTuple):
+    x: Pointer
+    y: Pointer
+    size: int
+    gain: float
+    fewest: int
+    codes: Codes
+    tiles: Tiles
+    depth: Slide
+    height: Slide
+    width: Slide
+
+
+class ResizeStep(NamedTuple):
+    x: Pointer
+    y: Pointer
+    size: int
+    gain: float
+    outside: float
+    codes: Codes
+    tiles: Tiles
+    height: Stretch
+    width: Stretch
+
+
+class SampleStep(NamedTuple):
+    terms: Pointer
+    sampler: Sampler
+    indices: Ints
+    weights: Floats

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.images.records import Sampler, Stretch
+from manylane.backends.cpu.ops.images.records import ResizeStep, Sampler, SampleStep, Stretch
 from manylane.backends.cpu.ops.images.tiles import Requantization, TiledWorkload, cut
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand, known
@@ -17,14 +17,7 @@ from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer, Links
 from manylane.operators import OPERATORS
 from manylane.operators.spatial.resize import Stretching, changing_axes, reach
-from manylane.tracing import (
-    branching,
-    maximum,
-    minimum,
-    require,
-    when,
-    where,
-)
+from manylane.tracing import branching, maximum, minimum, require, when, where
 from manylane.tracing.word import real
 
 _STRIPS = 1 << 12  # the floats of all strips together, which stay in the first-level cache
@@ -32,13 +25,7 @@ _INT64, _TRANSFORMATION = np.dtype(np.int64), "coordinate_transformation_mode"
 _MOST_TAPS = SCRATCH_BYTES // 1024
 
 
-class _Table(NamedTuple):
-    stretch: Stretch
-    indices: Operand
-    weights: Operand
-
-
-_UNCHANGED = _Table(Stretch(1, 1, 1), known([0]), known(np.ones(1, FLOAT)))
+_UNCHANGED = Stretch(1, 1, 1, known([0]), known(np.ones(1, FLOAT)))
 
 
 class Resize(TiledWorkload):
@@ -75,7 +62,7 @@ class Resize(TiledWorkload):
         stretches = branching(lambda: changing_axes(*inputs, **self.attributes))
         for _ in when(y.count):
             tables = {each.axis: self._table(tape, each) for each in stretches}
-            tape.count(2 * y.count * sum(each.stretch.taps for each in tables.values()))
+            tape.count(2 * y.count * sum(each.taps for each in tables.values()))
             if not tables:  # the values may still have to be requantized
                 self._emit(tape, x, y.view((1, y.count)), 0, _UNCHANGED, _UNCHANGED, True, True)
             source = x
@@ -89,7 +76,7 @@ class Resize(TiledWorkload):
                 source = target
         return y
 
-    def _table(self, tape: Tape, each: Stretching) -> _Table:
+    def _table(self, tape: Tape, each: Stretching) -> Stretch:
         """Adds the step that finds the source elements, and their weights, along one axis."""
         options, choices = self.attributes, OPERATORS["Resize"].choices
         squeeze, taps = reach(each, options["mode"], options["antialias"])
@@ -114,10 +101,8 @@ class Resize(TiledWorkload):
         )
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
         terms = [*map(real, (*each[1:], squeeze, options["cubic_coeff_a"], shift))]
-        tape.emit(
-            self.sample, items, terms=terms, sampler=sampler, indices=indices, weights=weights
-        )
-        return _Table(Stretch(each.size, each.length, taps), indices, weights)
+        tape.emit(self.sample, items, SampleStep(terms, sampler, indices, weights))
+        return Stretch(each.size, each.length, taps, indices, weights)
 
     def _emit(
         self,
@@ -125,34 +110,23 @@ class Resize(TiledWorkload):
         x: Operand,
         y: Operand,
         axis: int,
-        down: _Table,
-        across: _Table,
+        height: Stretch,
+        width: Stretch,
         first: bool,
         last: bool,
     ) -> None:
         shape, (gain, codes) = y.shape, self.stage(first, last)
-        height, width, channels = down.stretch, across.stretch, math.prod(shape[axis + 1 :])
+        channels = math.prod(shape[axis + 1 :])
         strip = _STRIPS // maximum(height.taps, width.taps // 4)
         fresh_rows = minimum(height.size / height.output, height.taps)
         value_ns = (height.taps + fresh_rows * width.taps * (1 + 8 / channels)) / 24
         rows = math.prod(shape[:axis])
         items, tiles = cut(rows, width.output, channels, strip // channels, strip, value_ns)
+        outside = self.attributes["extrapolation_value"]
         tape.emit(
             self.kernel,
             items,
-            x=x,
-            y=y,
-            size=x.count,
-            gain=gain,
-            outside=self.attributes["extrapolation_value"],
-            codes=codes,
-            tiles=tiles,
-            height=height,
-            width=width,
-            row_indices=down.indices,
-            row_weights=down.weights,
-            column_indices=across.indices,
-            column_weights=across.weights,
+            ResizeStep(x, y, x.count, gain, outside, codes, tiles, height, width),
         )
 
 

@@ -14,13 +14,7 @@ from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.tape import split
 from manylane.backends.native.workload import Fusion
 from manylane.graph import DType, Layer, Links
-from manylane.tracing import (
-    ceil_div,
-    maximum,
-    minimum,
-    no,
-    where,
-)
+from manylane.tracing import ceil_div, maximum, minimum, no, where
 
 _LARGEST_GAIN = 1 << 16  # keeps every result far inside an int32
 _SMALLEST_BLOCK = 64

@@ -10,29 +10,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from manylane.backends.cpu.ops.movement.records import BorderStep, JoinStep, TriangleStep
 from manylane.backends.cpu.ops.movement.strided import (
     ROW_NS,
     Movement,
     StridedCopy,
-    emit_rows,
+    cover_rows,
     shifted,
 )
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes, strides_of
-from manylane.backends.cpu.ops.reductions.records import RANGE_TYPES
+from manylane.backends.cpu.ops.reductions.records import RANGE_TYPES, RangeStep
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
 from manylane.operators.movement.shapes import permutation
 from manylane.operators.movement.slicing import pad_widths, slice_spans
-from manylane.tracing import (
-    all_of,
-    branching,
-    maximum,
-    minimum,
-    surely,
-    when,
-)
+from manylane.tracing import all_of, branching, maximum, minimum, surely, when
 
 _DIVISIONS_NS = 15
 
@@ -120,12 +114,11 @@ class Joining(Movement):
         return math.prod(whole.shape[: self.attributes["axis"]])
 
     def emit(self, tape: Tape, whole: Operand, parts: list[Operand], splits: bool) -> None:
-        for _ in when(rows := self.rows(whole)):
+        for _ in when(whole.count):
+            rows = self.rows(whole)
             edges = (0, *itertools.accumulate([part.nbytes // rows for part in parts]))
-            emit_rows(
-                tape, self.kernel, rows, edges[-1], len(parts) * ROW_NS,
-                whole=whole, parts=parts, edges=edges, splits=splits,
-            )  # fmt: skip
+            tiles = cover_rows(rows, edges[-1], len(parts) * ROW_NS)
+            tape.emit(self.kernel, tiles.items, JoinStep(whole, parts, edges, tiles, splits))
 
 
 class Concat(Joining):
@@ -195,11 +188,11 @@ class Pad(StridedCopy):
         period = {"reflect": 2 * kept - 2, "wrap": kept}.get(self.attributes["mode"], 0)
         rows, added = math.prod(y.shape[:axis]), y.shape[axis] - kept
         row_ns = 2 * ROW_NS if value else added * (ROW_NS + _DIVISIONS_NS / rows)
-        emit_rows(
-            tape, self.border, rows, added * step, row_ns,
-            y=y, value=value, itemsize=self.itemsize,
-            before=before * step, kept=kept * step, step=step, period=period,
-        )  # fmt: skip
+        tiles = cover_rows(rows, added * step, row_ns)
+        border = BorderStep(
+            y, value, self.itemsize, tiles, before * step, kept * step, step, period
+        )
+        tape.emit(self.border, tiles.items, border)
 
 
 class Trilu(Movement):
@@ -215,11 +208,11 @@ class Trilu(Movement):
 
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:
         x, y = inputs[0], self.output(tape, *inputs)
-        emit_rows(
-            tape, self.kernel, math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize, _DIVISIONS_NS,
-            x=x, y=y, diagonal=inputs[1] if len(inputs) > 1 else (0,),
-            upper=bool(self.attributes["upper"]), itemsize=self.itemsize, matrix_rows=x.shape[-2],
-        )  # fmt: skip
+        diagonal, upper = inputs[1] if len(inputs) > 1 else (0,), bool(self.attributes["upper"])
+        for _ in when(x.count):
+            tiles = cover_rows(math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize, _DIVISIONS_NS)
+            step = TriangleStep(x, y, diagonal, upper, self.itemsize, x.shape[-2], tiles)
+            tape.emit(self.kernel, tiles.items, step)
         return y
 
 
@@ -238,6 +231,6 @@ class Range(CpuWorkload):
         (start, _, delta), y = inputs, self.output(tape, *inputs)
         terms = *start.ints(), *delta.ints()
         items, chunk = split(y.count, 0.5)
-        tape.emit(self.kernel, items, terms=terms, y=y, count=y.count, chunk=chunk)
+        tape.emit(self.kernel, items, RangeStep(terms, y, y.count, chunk))
         tape.count(y.count)
         return y

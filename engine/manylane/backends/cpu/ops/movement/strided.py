@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.ops.movement.records import StridedStep, Tiles
 from manylane.backends.cpu.ops.movement.tiling import (
     Axis,
     even_part,
@@ -13,20 +12,11 @@ from manylane.backends.cpu.ops.movement.tiling import (
     strides_of,
     tile_table,
 )
-from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    maximum,
-    minimum,
-    no,
-    remembered,
-    surely,
-    when,
-    where,
-)
+from manylane.tracing import maximum, minimum, no, remembered, surely, when, where
 
 TILE_BYTES = 8192
 """A tile's source and its target fit in the first-level cache together."""
@@ -37,31 +27,23 @@ _LONG_AXIS = 8
 _TRANSPOSED_SIDE = 64
 
 
-def emit_tiles(
-    tape: Tape,
-    kernel: Kernel,
-    axes: Sequence[Axis],
-    shape: tuple[int, int],
-    tile_ns: float,
-    along: tuple[int, int] = (-2, -1),
-    /,
-    **arguments: Any,
-) -> None:
-    """Adds a step that covers `axes` with tiles of `shape`, which lie `along` two of them."""
-    items, tiles, table = _cover(tuple(axes), shape, tile_ns, along)
-    tape.emit(kernel, items, tiles=tiles, axes=table, **arguments)
+def cover(
+    axes: Sequence[Axis], shape: tuple[int, int], tile_ns: float, along: tuple[int, int] = (-2, -1)
+) -> Tiles:
+    """Covers `axes` with tiles of `shape`, which lie `along` two of them."""
+    return _cover(tuple(axes), shape, tile_ns, along)
 
 
 @remembered
 def _cover(
     axes: tuple[Axis, ...], shape: tuple[int, int], tile_ns: float, along: tuple[int, int]
-) -> tuple[int, Tiles, tuple[int, ...]]:
+) -> Tiles:
     rows, columns = (at + len(axes) if surely(at < 0) else at for at in along)
     total, table = tile_table(axes, rows, columns, *shape)
     items, chunk = split(total, tile_ns + 10)
     rank = len(table) // (len(axes[0]) + 2)
-    tiles = Tiles(total, chunk, rank, _pick(axes, rows)[0], _pick(axes, columns)[0], *shape)
-    return items, tiles, table
+    extent = _pick(axes, rows)[0], _pick(axes, columns)[0]
+    return Tiles(items, total, chunk, rank, *extent, *shape, table)
 
 
 def _pick(axes: Sequence[Axis], position: int) -> Axis:
@@ -82,13 +64,9 @@ def row_tile(rows: int, size: int, row_ns: float = ROW_NS) -> tuple[tuple[int, i
     return (height, width), height * width * (row_ns / maximum(size, 1) + BYTE_NS)
 
 
-def emit_rows(
-    tape: Tape, kernel: Kernel, rows: int, size: int, row_ns: float, /, **arguments: Any
-) -> None:
-    """Adds a step over `rows` of `size` bytes, whose tiles' offsets are their row and column."""
-    for _ in when(rows * size):
-        axes = [(rows, 1, 0), (size, 0, 1)]
-        emit_tiles(tape, kernel, axes, *row_tile(rows, size, row_ns), **arguments)
+def cover_rows(rows: int, size: int, row_ns: float) -> Tiles:
+    """For `rows` of `size` bytes, neither zero. A tile's offsets are its row and its column."""
+    return cover([(rows, 1, 0), (size, 0, 1)], *row_tile(rows, size, row_ns))
 
 
 @remembered
@@ -167,17 +145,15 @@ class StridedCopy(Movement):
 
     def _copy_rows(self, tape: Tape, x: Operand, y: Operand, axes: list[Axis], size: int) -> None:
         inner, (rows, x_stride, y_stride) = _long_axis(*axes)
-        emit_tiles(
-            tape, self.strided, [*axes, (size, 1, 1)], *row_tile(rows, size), (inner, -1),
-            x=x, y=y, x_stride=x_stride, y_stride=y_stride,
-        )  # fmt: skip
+        tiles = cover([*axes, (size, 1, 1)], *row_tile(rows, size), (inner, -1))
+        tape.emit(self.strided, tiles.items, StridedStep(x, y, tiles, x_stride, y_stride))
 
     def _transpose(self, tape: Tape, x: Operand, y: Operand, axes: list[Axis], across: int) -> None:
         (rows, x_stride, _), (columns, _, y_stride) = axes[-1], _pick(axes, across)
         size, area = self.itemsize, 2 * TILE_BYTES // self.itemsize
         height = even_part(rows, maximum(_TRANSPOSED_SIDE, area // columns), 16)
         width = even_part(columns, area // height, 16)
-        emit_tiles(
-            tape, self.tiled, axes, (height, width), 0.25 * height * width, (-1, across),
-            x=x, y=y, x_stride=x_stride // size, y_stride=y_stride // size,
-        )  # fmt: skip
+        tiles = cover(axes, (height, width), 0.25 * height * width, (-1, across))
+        tape.emit(
+            self.tiled, tiles.items, StridedStep(x, y, tiles, x_stride // size, y_stride // size)
+        )

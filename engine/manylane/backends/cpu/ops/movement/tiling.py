@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from manylane.tracing import (
-    all_of,
-    ceil_div,
-    is_word,
-    maximum,
-    minimum,
-    remembered,
-    surely,
-    where,
-)
+from manylane.tracing import all_of, ceil_div, is_word, maximum, minimum, remembered, surely, where
 
 Axis: TypeAlias = tuple[int, ...]
 """A length, and then each operand's stride in bytes."""

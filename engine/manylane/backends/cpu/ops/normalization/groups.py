@@ -6,16 +6,18 @@ import math
 from typing import Any
 
 from manylane.backends.cpu.ops.images.tiles import cut
-from manylane.backends.cpu.ops.normalization.records import Groups
+from manylane.backends.cpu.ops.normalization.records import (
+    ApplyStep,
+    Groups,
+    MergeStep,
+    MomentsStep,
+    ResponseStep,
+)
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    maximum,
-    minimum,
-    when,
-)
+from manylane.tracing import maximum, minimum, when
 
 _PIECE_PIXELS = 512
 _TILE = 1 << 15
@@ -52,13 +54,13 @@ class GroupNormalization(CpuWorkload):
 
         tasks = images * pieces * vectors
         items, chunk = split(tasks, 10 + 2 * minimum(pixels, _PIECE_PIXELS))
-        tape.emit(moments, items, x=x, found=found, groups=groups, tasks=tasks, chunk=chunk)
+        tape.emit(moments, items, MomentsStep(x, found, groups, tasks, chunk))
         tasks = images * channels // size
         items, chunk = split(tasks, 10 + 2 * pieces * size)
-        weights = {"scale": scale, "epsilon": self.attributes["epsilon"], "factors": factors}
-        tape.emit(merge, items, found=found, groups=groups, tasks=tasks, chunk=chunk, **weights)
+        epsilon = self.attributes["epsilon"]
+        tape.emit(merge, items, MergeStep(found, scale, factors, epsilon, groups, tasks, chunk))
         items, tiles = cut(images, pixels, channels, _TILE // maximum(channels, 8), _TILE, 0.3)
-        tape.emit(apply, items, x=x, factors=factors, bias=bias, y=y, groups=groups, tiles=tiles)
+        tape.emit(apply, items, ApplyStep(x, factors, bias, y, groups, tiles))
         tape.count(6 * x.count, 2 * x.nbytes)
 
 
@@ -85,7 +87,7 @@ class LocalResponse(CpuWorkload):
                 images * channels, 1, math.prod(spatial), 1, 8 * _TILE // work, work / 8
             )
             tape.emit(
-                self.kernel, items, x=x, y=y, channels=channels, tiles=tiles, **self.attributes
+                self.kernel, items, ResponseStep(x, y, channels, tiles=tiles, **self.attributes)
             )
             tape.count(2 * work * x.count)
         return y

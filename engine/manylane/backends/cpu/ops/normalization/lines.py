@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from manylane.backends.cpu.ops.normalization.records import APPLY, SUMMARIZE, WHOLE, Lines
+from manylane.backends.cpu.ops.normalization.records import (
+    APPLY,
+    SUMMARIZE,
+    WHOLE,
+    Lines,
+    LinesStep,
+)
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer, Tensor
-from manylane.tracing import (
-    all_of,
-    ceil_div,
-    minimum,
-    require,
-    when,
-    where,
-)
+from manylane.tracing import all_of, ceil_div, minimum, require, when, where
 
 _ROW_PIECE, _COLUMN_PIECE = 1 << 16, 1 << 12
 _KINDS = {
@@ -51,16 +49,16 @@ class AlongAxis(CpuWorkload):
                 lambda: f"its scale and bias must have {length} values each",
             )
             items, lines = _divide(x.count, length, inner, self.target.lanes)
-            emit = functools.partial(
-                tape.emit, self.kernel, items,
-                x=x, y=y, scale=scale, bias=bias, epsilon=self.attributes.get("epsilon", 0.0),
-            )  # fmt: skip
+            epsilon = self.attributes.get("epsilon", 0.0)
             for _ in when(lines.pieces == 1):
-                emit(summaries=None, lines=lines)
+                tape.emit(self.kernel, items, LinesStep(x, y, scale, bias, None, epsilon, lines))
             for _ in when(lines.pieces != 1):  # long lines are summarized in pieces first
                 summaries = tape.allocate((lines.tasks, 2, self.target.lanes), FLOAT)
                 for phase in (SUMMARIZE, APPLY):
-                    emit(summaries=summaries, lines=lines._replace(phase=phase))
+                    step = LinesStep(
+                        x, y, scale, bias, summaries, epsilon, lines._replace(phase=phase)
+                    )
+                    tape.emit(self.kernel, items, step)
             tape.count(5 * x.count, 2 * x.nbytes)
         return y
 

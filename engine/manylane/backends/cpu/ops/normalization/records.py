@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from manylane.backends.cpu.ops.images.records import Tiles
+from manylane.backends.cpu.parameters import Floats
+
 KINDS = ("softmax", "log_softmax", "layer", "rms", "l1", "l2")
 WHOLE, SUMMARIZE, APPLY = range(3)
 """A line that is too long for one item takes two steps: summarize each piece, then apply."""
@@ -34,3 +37,51 @@ class Groups(NamedTuple):
     piece: int
     pieces: int
     padded: int  # the channels, rounded up to whole vectors
+
+
+class MomentsStep(NamedTuple):
+    x: Floats
+    found: Floats
+    groups: Groups
+    tasks: int
+    chunk: int
+
+
+class MergeStep(NamedTuple):
+    found: Floats
+    scale: Floats
+    factors: Floats
+    epsilon: float
+    groups: Groups
+    tasks: int
+    chunk: int
+
+
+class ApplyStep(NamedTuple):
+    x: Floats
+    factors: Floats
+    bias: Floats
+    y: Floats
+    groups: Groups
+    tiles: Tiles
+
+
+class ResponseStep(NamedTuple):
+    x: Floats
+    y: Floats
+    channels: int
+    size: int
+    alpha: float
+    beta: float
+    bias: float
+    tiles: Tiles
+
+
+class LinesStep(NamedTuple):
+    x: Floats
+    y: Floats
+    scale: Floats
+    bias: Floats
+    summaries: Floats
+    epsilon: float
+    lines: Lines

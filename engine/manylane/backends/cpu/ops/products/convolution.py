@@ -15,6 +15,9 @@ from manylane.backends.cpu.ops.products.records import (
     NARROW_WINDOWS,
     SHARED_WINDOWS,
     Axis,
+    DepthwiseStep,
+    OverlapStep,
+    WindowsStep,
 )
 from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header, rescaling
 from manylane.backends.cpu.weights.choice import choose_format
@@ -26,14 +29,7 @@ from manylane.backends.native.tape import Tape, split
 from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer
 from manylane.operators.spatial.windows import Window, transposed_window
-from manylane.tracing import (
-    branching,
-    ceil_div,
-    maximum,
-    require,
-    surely,
-    where,
-)
+from manylane.tracing import branching, ceil_div, maximum, require, surely, where
 
 _POINT = Axis(1, 1, 1, 1, 1, 0, 1, 1, 0)
 
@@ -81,28 +77,12 @@ class Windowed(Weighted):
         height, width = _blocks(height, width, pixels)
         width = width._replace(unfolded=width.dilation > 1 or width.stride > width.taps)
         _check_scratch(depth.taps * channels, height, width, 8 * shape.segments)
-        tape.emit(
-            self.kernel,
-            planes * height.blocks * width.blocks * shape.panel_blocks,
-            x=x,
-            weights=self.packed,
-            residual=residual,
-            y=y,
-            depth=depth,
-            height=height,
-            width=width,
-            groups=self.groups,
-            channels=channels,
-            weights_group=self.panels.nbytes,
-            shape=shape,
-            ending=self.ending,
-            low=self.bounds[0],
-            high=self.bounds[1],
-            levels=self.levels,
-            scales=scales,
-            zeros=zeros,
-            rescaling=rescaling(x, scales, zeros, per_row=is_matrix),
-        )
+        step = WindowsStep(
+            x, self.packed, residual, y, depth, height, width, self.groups, channels,
+            self.panels.nbytes, shape, self.ending, *self.bounds, self.levels,
+            scales, zeros, rescaling(x, scales, zeros, per_row=is_matrix),
+        )  # fmt: skip
+        tape.emit(self.kernel, planes * height.blocks * width.blocks * shape.panel_blocks, step)
 
 
 class Depthwise(Weighted):
@@ -147,24 +127,11 @@ class Depthwise(Weighted):
         pixel_ns = ceil_div(self.channels, self.target.lanes) * (1 + self.depth / 6)
         pixels = split(y.count // self.channels, pixel_ns).size
         height, width = _blocks(height, width, maximum(pixels, 8))
-        tape.emit(
-            self.kernel,
-            x.shape[0] * height.blocks * width.blocks,
-            x=x,
-            weights=self.packed,
-            y=y,
-            height=height,
-            width=width,
-            channels=self.channels,
-            slopes=self.slopes,
-            ending=self.ending,
-            low=self.bounds[0],
-            high=self.bounds[1],
-            levels=self.levels,
-            scales=scales,
-            zeros=zeros,
-            per_image=rescaling(x, scales, zeros, per_row=False).per_image,
-        )
+        step = DepthwiseStep(
+            x, self.packed, y, height, width, self.channels, self.ending, self.slopes, *self.bounds,
+            self.levels, scales, zeros, rescaling(x, scales, zeros, per_row=False).per_image,
+        )  # fmt: skip
+        tape.emit(self.kernel, x.shape[0] * height.blocks * width.blocks, step)
 
 
 class Transposed(Weighted):
@@ -192,23 +159,11 @@ class Transposed(Weighted):
         geometry = branching(lambda: transposed_window(spatial, self.kernel_shape, **self.sliding))
         depth, height, width = _axes(x, y, geometry)
         items, chunk = split(pixels, 5 * math.prod(self.kernel_shape) + taps.count / pixels / 4)
-        tape.emit(
-            self.kernel,
-            items,
-            x=taps,
-            header=self.header,
-            y=y,
-            depth=depth,
-            height=height,
-            width=width,
-            groups=matrix.groups,
-            filters=self.channels // matrix.groups,
-            pixels=pixels,
-            chunk=chunk,
-            ending=self.ending,
-            low=self.bounds[0],
-            high=self.bounds[1],
-        )
+        step = OverlapStep(
+            taps, self.header, y, depth, height, width, matrix.groups,
+            self.channels // matrix.groups, pixels, chunk, self.ending, *self.bounds,
+        )  # fmt: skip
+        tape.emit(self.kernel, items, step)
 
 
 def _matrix_axes(rows: int) -> Sequence[Axis]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED
-from manylane.backends.cpu.ops.products.records import Ending, Matrices
+from manylane.backends.cpu.ops.products.records import Ending, Matrices, MultiplyStep
 from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.backends.cpu.weights.formats import Format
 from manylane.backends.cpu.weights.panels import Panels, Tile, choose_tile, divide, lay_out, pack
@@ -13,10 +13,7 @@ from manylane.backends.cpu.workload import CpuWorkload
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array
-from manylane.tracing import (
-    ceil_div,
-    when,
-)
+from manylane.tracing import ceil_div, when
 
 _PLAIN = Ending()
 
@@ -86,9 +83,6 @@ def emit_products(
     for _ in when(groups * rows * panels.columns):
         block_rows, shape = divide(panels, rows, groups, strides[1])
         blocks = ceil_div(rows, block_rows)
-        tape.emit(
-            kernel, groups * blocks * shape.panel_blocks,
-            x=x, batch=batch, weights=weights, residual=residual, y=y,
-            layout=Matrices(rows, block_rows, blocks, strides[0], *distances), shape=shape,
-            ending=ending, low=bounds[0], high=bounds[1],
-        )  # fmt: skip
+        layout = Matrices(rows, block_rows, blocks, strides[0], *distances)
+        step = MultiplyStep(x, batch, weights, residual, y, layout, shape, ending, *bounds)
+        tape.emit(kernel, groups * blocks * shape.panel_blocks, step)

@@ -8,11 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manylane.backends.cpu.ops.products import winograd
-from manylane.backends.cpu.ops.products.convolution import (
-    Depthwise,
-    Transposed,
-    Windowed,
-)
+from manylane.backends.cpu.ops.products.convolution import Depthwise, Transposed, Windowed
 from manylane.backends.cpu.ops.products.linear import Linear, find_linear
 from manylane.backends.cpu.ops.products.matmul import Dense
 from manylane.backends.cpu.ops.products.weighted import Weighted

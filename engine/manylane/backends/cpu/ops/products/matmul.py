@@ -8,6 +8,7 @@ from typing import Any
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes
 from manylane.backends.cpu.ops.products.dense import PackedMatrix, emit_products, sweep_for
 from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.records import PackStep
 from manylane.backends.cpu.ops.products.weighted import Weighted, header
 from manylane.backends.cpu.weights.formats import Format
 from manylane.backends.cpu.weights.panels import lay_out
@@ -15,10 +16,7 @@ from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    when,
-    where,
-)
+from manylane.tracing import when, where
 
 
 class Dense(Weighted):
@@ -64,10 +62,8 @@ class MatMul(CpuWorkload):
         panels = lay_out(Format.FLOAT32, self.tile, self.sweep, (1, depth, columns))
         packed = tape.allocate((groups * panels.nbytes // 4,), FLOAT)
         items, chunk = split(groups * panels.count, 10 + 2 * depth)
-        tape.emit(
-            self.pack, items, x=b, batch=_batch_table(b.shape, batch), y=packed,
-            depth=depth, width=columns, chunk=chunk, panels=groups * panels.count,
-        )  # fmt: skip
+        table, count = _batch_table(b.shape, batch), groups * panels.count
+        tape.emit(self.pack, items, PackStep(b, table, packed, depth, columns, chunk, count))
         emit_products(
             tape, self.kernel, panels, groups, rows, (depth, columns),
             (0, panels.nbytes, rows * columns), (a, packed, y, None),

@@ -1,11 +1,8 @@
 """What the matrix-product kernels and their lowering agree on."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import Any, NamedTuple, TypeAlias
-
-Routine: TypeAlias = Any
-"""A kernel in the lowering, or None. Machine code sees its address, or zero."""
+from manylane.backends.cpu.parameters import Floats, Ints, Pointer, Routine
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "hard_swish", "leaky", "sigmoid", "swish", "tanh")
 SHARED_WINDOWS = ((3, 1, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (5, 2, 1), (5, 1, 2), (7, 1, 1))
@@ -113,3 +110,99 @@ class Stages(NamedTuple):
     spread: Routine
     gather: Routine
     positions: int
+
+
+class DepthwiseStep(NamedTuple):
+    x: Pointer
+    weights: Floats
+    y: Pointer
+    height: Axis
+    width: Axis
+    channels: int
+    ending: Ending
+    slopes: Floats
+    low: float
+    high: float
+    levels: Levels
+    scales: Floats
+    zeros: Pointer
+    per_image: int
+
+
+class MultiplyStep(NamedTuple):
+    x: Floats
+    batch: Ints
+    weights: Pointer
+    residual: Floats
+    y: Floats
+    layout: Matrices
+    shape: Sweep
+    ending: Ending
+    low: float
+    high: float
+
+
+class WindowsStep(NamedTuple):
+    x: Pointer
+    weights: Pointer
+    residual: Floats
+    y: Pointer
+    depth: Axis
+    height: Axis
+    width: Axis
+    groups: int
+    channels: int
+    weights_group: int
+    shape: Sweep
+    ending: Ending
+    low: float
+    high: float
+    levels: Levels
+    scales: Floats
+    zeros: Pointer
+    rescaling: Rescaling
+
+
+class PackStep(NamedTuple):
+    x: Floats
+    batch: Ints
+    y: Floats
+    depth: int
+    width: int
+    chunk: int
+    panels: int
+
+
+class OverlapStep(NamedTuple):
+    x: Floats
+    header: Floats
+    y: Floats
+    depth: Axis
+    height: Axis
+    width: Axis
+    groups: int
+    filters: int
+    pixels: int
+    chunk: int
+    ending: Ending
+    low: float
+    high: float
+
+
+class WinogradStep(NamedTuple):
+    x: Pointer
+    levels: Levels
+    inputs: Floats
+    weights: Pointer
+    weights_group: int
+    products: Floats
+    header: Floats
+    residual: Floats
+    y: Pointer
+    tiling: Tiling
+    stages: Stages
+    items: int
+    shape: Sweep
+    ending: Ending
+    low: float
+    high: float

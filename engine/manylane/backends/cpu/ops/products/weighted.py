@@ -18,12 +18,7 @@ from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array, Layer
 from manylane.operators.spatial.windows import Window, window
-from manylane.tracing import (
-    all_of,
-    branching,
-    require,
-    when,
-)
+from manylane.tracing import all_of, branching, require, when
 
 _SLIDING = ("strides", "dilations", "pads", "auto_pad")
 

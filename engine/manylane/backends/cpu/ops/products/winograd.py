@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.ops.products.dense import emit_products, keep_panels
 from manylane.backends.cpu.ops.products.linear import Linear
-from manylane.backends.cpu.ops.products.records import Stages, Tiling
+from manylane.backends.cpu.ops.products.records import Stages, Tiling, WinogradStep
 from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header
 from manylane.backends.cpu.weights.formats import SCALE
 from manylane.backends.cpu.weights.winograd import (
@@ -23,10 +22,7 @@ from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    ceil_div,
-    minimum,
-)
+from manylane.tracing import ceil_div, minimum
 
 _LARGEST_FOR_4X4 = 256 * 256
 """In channel pairs. Beyond, the larger weights take longer to read than the smaller to multiply."""
@@ -83,29 +79,33 @@ class Winograd(Weighted):
         )
         image = *x.shape[1:], *self.window(x).before, *y.shape[1:]
         tiling = Tiling._make((*image, down, across, tiles, x_pitch, y_pitch))
-        step = functools.partial(
-            tape.emit, self.kernel,
-            levels=self.levels, weights_group=panels.nbytes, header=self.header,
-            tiling=tiling, stages=self.stages, ending=self.ending,
-            shape=panels.sweep(area * y_pitch, panels.count, rows_outer=False),
-            low=self.bounds[0], high=self.bounds[1],
-            x=None, inputs=None, weights=None, products=None, residual=None, y=None,
-        )  # fmt: skip
+        shape = panels.sweep(area * y_pitch, panels.count, rows_outer=False)
+
+        def step(
+            items: int, inputs: Operand | None = None, products: Operand | None = None
+        ) -> None:
+            """An operand is named only by the steps that touch it, which keeps its life short."""
+            record = WinogradStep(
+                None if products else x, self.levels, inputs,
+                None if inputs or products else self.packed, panels.nbytes, products, self.header,
+                None if inputs else residual, None if inputs else y,
+                tiling, self.stages, items, shape, self.ending, *self.bounds,
+            )  # fmt: skip
+            tape.emit(self.kernel, items, record)
+
         if not self.multiply:
             cached = _TILE_BYTES // (4 * area * (x_pitch + y_pitch))
             most = min(max(cached // panels.tile.rows, 2), 4) * panels.tile.rows
             # An even number, so that two threads finish together.
             items = minimum(2 * ceil_div(tiles, 2 * most + 1), ceil_div(tiles, 4))
-            step(items, items=items, x=x, weights=self.packed, residual=residual, y=y)
+            step(items)
             return
         inputs, products = (tape.allocate((tiles, area, n), FLOAT) for n in (x_pitch, y_pitch))
-        items = split(tiles, area * tiling.channels / 4).items
-        step(items, items=items, x=x, inputs=inputs)
+        step(split(tiles, area * tiling.channels / 4).items, inputs=inputs)
         strides, distances = (area * x_pitch, area * y_pitch), (x_pitch, panels.nbytes, y_pitch)
         operands = inputs, self.packed, products, None
         emit_products(tape, self.multiply, panels, area, tiles, strides, distances, operands)
-        items = split(tiles, area * tiling.filters / 4).items
-        step(items, items=items, products=products, residual=residual, y=y)
+        step(split(tiles, area * tiling.filters / 4).items, products=products)
 
 
 def _pitch(words: int) -> int:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from manylane.backends.cpu.ops.quantization.records import QuantizeStep, RangesStep, RowsStep
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    maximum,
-)
+from manylane.tracing import maximum
 
 
 class _Quantizer(CpuWorkload):
@@ -34,12 +33,10 @@ class DynamicQuantize(_Quantizer):
         x = inputs[0]
         y, scale, zero = outputs = self.outputs(tape, x)
         items, chunk = split(maximum(x.count, 1), 0.1, multiple=64)
-        extremes, sizes = tape.allocate((items, 2), FLOAT), {"count": x.count, "chunk": chunk}
-        tape.emit(self.ranges, items, x=x, y=extremes, **sizes)
-        results = {"y": y, "scale": scale, "zero": zero}
-        tape.emit(
-            self.kernel, items, x=x, extremes=extremes, extreme_count=2 * items, **results, **sizes
-        )
+        extremes = tape.allocate((items, 2), FLOAT)
+        tape.emit(self.ranges, items, RangesStep(x, extremes, x.count, chunk))
+        step = QuantizeStep(x, extremes, extremes.count, y, scale, zero, x.count, chunk)
+        tape.emit(self.kernel, items, step)
         tape.count(4 * x.count)
         return outputs
 
@@ -56,17 +53,8 @@ class QuantizeRows(_Quantizer):
         y, scales, zeros = outputs = self.outputs(tape, x)
         length = math.prod(x.shape[self.attributes["axis"] :])
         items, chunk = split(scales.count, 30 + length / 3)
-        tape.emit(
-            self.kernel,
-            items,
-            x=x,
-            y=y,
-            scales=scales,
-            zeros=zeros,
-            rows=scales.count,
-            chunk=chunk,
-            length=length,
-            asymmetric=self.attributes["asymmetric"],
-        )
+        asymmetric = self.attributes["asymmetric"]
+        step = RowsStep(x, y, scales, zeros, scales.count, chunk, length, asymmetric)
+        tape.emit(self.kernel, items, step)
         tape.count(4 * x.count)
         return outputs

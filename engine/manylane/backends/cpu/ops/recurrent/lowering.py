@@ -12,6 +12,7 @@ from manylane.backends.cpu.ops.recurrent.records import (
     GATES,
     MOVES_PER_STEP,
     STATE_ROWS,
+    RecurrentStep,
     Sequences,
     rows_at_once,
 )
@@ -20,11 +21,7 @@ from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array, Layer
-from manylane.tracing import (
-    ceil_div,
-    maximum,
-    minimum,
-)
+from manylane.tracing import ceil_div, maximum, minimum
 
 _W, _R, _BIAS, _LENGTHS, _PEEPHOLES = 1, 2, 3, 4, 7
 _ITEM_NS = 80_000
@@ -81,26 +78,15 @@ class Recurrent(CpuWorkload):
         driven = tape.allocate((shape.steps * shape.batch, self.projection.columns), FLOAT)
         self.projection.multiply(tape, x, driven, driven.shape[0])
         padded = shape.blocks * self.target.lanes
-        arguments = {
-            "driven": driven,
-            "weights": self.recurrence,
-            "extras": self.extras,
-            "lengths": lengths,
-            "initial_h": initial_h,
-            "initial_c": initial_c,
-            "states": tape.allocate((shape.directions, shape.batch, STATE_ROWS, padded), FLOAT),
-            "y": y,
-            "final_h": final_h,
-            "final_c": final_c,
-            "clip": _bound(self.attributes["clip"]),
-            "cell_clip": _bound(self.attributes.get("cell_clip")),
-            "shape": shape,
-        }
-        moves, steps = 1 + shape.steps * MOVES_PER_STEP[self.cell], shape.steps
-        tape.emit(
-            self.kernel, items, laps=ceil_div(moves, span), span=span, **arguments,
-            fault=f"sequence_lens must be from 0 to {steps}, not {{value}}",
+        states = tape.allocate((shape.directions, shape.batch, STATE_ROWS, padded), FLOAT)
+        clip, cell_clip = (_bound(self.attributes.get(name)) for name in ("clip", "cell_clip"))
+        step = RecurrentStep(
+            driven, self.recurrence, self.extras, lengths, initial_h, initial_c, states,
+            y, final_h, final_c, clip, cell_clip, shape, span,
         )  # fmt: skip
+        laps = ceil_div(1 + shape.steps * MOVES_PER_STEP[self.cell], span)
+        fault = f"sequence_lens must be from 0 to {shape.steps}, not {{value}}"
+        tape.emit(self.kernel, items, step, laps=laps, fault=fault)
         products = outputs[0].count * GATES[self.cell] * (x.shape[2] + self.hidden)
         weights = self.recurrence.nbytes + self.projection.weights.nbytes
         tape.count(2 * products, x.nbytes + outputs[0].nbytes + weights)

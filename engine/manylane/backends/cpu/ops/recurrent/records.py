@@ -9,6 +9,8 @@ step, or half of one in a GRU that must reset its whole state before it can mult
 
 from typing import NamedTuple
 
+from manylane.backends.cpu.parameters import Floats, Pointer
+
 GATES = {"rnn": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
 MOVES_PER_STEP = {"rnn": 1, "gru": 1, "gru_reset_first": 2, "lstm": 1}
 
@@ -33,3 +35,20 @@ class Sequences(NamedTuple):
     batch_first: int
     reverse: int
     input_forget: int
+
+
+class RecurrentStep(NamedTuple):
+    driven: Floats
+    weights: Floats
+    extras: Floats
+    lengths: Pointer
+    initial_h: Floats
+    initial_c: Floats
+    states: Floats
+    y: Floats
+    final_h: Floats
+    final_c: Floats
+    clip: float
+    cell_clip: float
+    shape: Sequences
+    span: int

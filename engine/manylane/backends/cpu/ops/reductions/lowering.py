@@ -12,9 +12,10 @@ import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.chain import Chain, constant
 from manylane.backends.cpu.ops.elementwise.requantization import eight_bit_levels
-from manylane.backends.cpu.ops.movement.strided import StridedCopy, emit_tiles
+from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.ops.movement.strided import StridedCopy, cover
 from manylane.backends.cpu.ops.movement.tiling import even_part
-from manylane.backends.cpu.ops.reductions.records import Middle
+from manylane.backends.cpu.ops.reductions.records import CumSumStep, FoldStep, Middle, SearchStep
 from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, computed, known
@@ -23,15 +24,7 @@ from manylane.backends.native.workload import Fusion
 from manylane.graph import DType, Layer, Links
 from manylane.limits import MAX_TENSOR_BYTES
 from manylane.operators.arithmetic.reductions import reduction_axes
-from manylane.tracing import (
-    ceil_div,
-    maximum,
-    minimum,
-    no,
-    surely,
-    when,
-    where,
-)
+from manylane.tracing import ceil_div, maximum, minimum, no, surely, when, where
 
 _DOUBLE, _INT32, _INT64 = np.dtype(np.float64), np.dtype(np.int32), np.dtype(np.int64)
 _TILE_ELEMENTS = 16_384
@@ -76,7 +69,7 @@ class _Round(NamedTuple):
         length = minimum(maximum(self.length, 1), MAX_TENSOR_BYTES)
         return self._replace(length=(length - 1) // self.longest + 1)
 
-    def emit(self, tape: Tape, kernel: Kernel, **arguments: Any) -> None:
+    def cover(self) -> tuple[Middle, Tiles]:
         (outer, length, inner), segments = self, self.result.length
         segment = even_part(maximum(length, 1), self.longest)
         span = even_part(inner, maximum(_TILE_ELEMENTS // segment, _STRIP), _STRIP)
@@ -84,10 +77,8 @@ class _Round(NamedTuple):
         whole_rows = (span == inner) & (segments == 1)
         height = where(whole_rows, even_part(outer, _TILE_ELEMENTS // row_cost), 1)
         axes = [(outer, 1, 0, 0), (length, 0, 1, 0), (-(-inner // span), 0, 0, span)]
-        emit_tiles(
-            tape, kernel, axes, (height, segment), 0.1 * height * row_cost, (0, 1),
-            middle=Middle(inner, span, segments, math.prod(self)), **arguments,
-        )  # fmt: skip
+        tiles = cover(axes, (height, segment), 0.1 * height * row_cost, (0, 1))
+        return Middle(inner, span, segments, math.prod(self)), tiles
 
 
 def _around(shape: tuple[int, ...], axis: int) -> _Round:
@@ -165,7 +156,8 @@ class Reduce(StridedCopy):
     ) -> Operand:
         y = tape.allocate(each.result, self.partial)
         for _ in when(y.count):
-            each.emit(tape, kernel, x=x, y=y, neutral=neutral)
+            step = FoldStep(x, y, neutral, *each.cover())
+            tape.emit(kernel, step.tiles.items, step)
         return y
 
 
@@ -242,12 +234,14 @@ class Search(CpuWorkload):
         self, tape: Tape, x: Operand, origins: Operand | None, y: Operand, each: _Round
     ) -> None:
         """A long axis gives a winner for each segment, and those are searched again."""
-        is_last = each.result.length == 1
+        is_last, (middle, tiles) = each.result.length == 1, each.cover()
         for _ in when(is_last):
-            each.emit(tape, self.kernel, x=x, y=y, winners=None, origins=origins)
+            tape.emit(self.kernel, tiles.items, SearchStep(x, y, None, origins, middle, tiles))
         for _ in when(no(is_last)):
             winners, places = (tape.allocate(each.result, dtype) for dtype in (x.dtype, _INT64))
-            each.emit(tape, self.kernel, x=x, y=places, winners=winners, origins=origins)
+            tape.emit(
+                self.kernel, tiles.items, SearchStep(x, places, winners, origins, middle, tiles)
+            )
             self._search(tape, winners, places, y, each.result)
 
 
@@ -273,11 +267,11 @@ class CumSum(CpuWorkload):
             height = even_part(outer, _TILE_ELEMENTS // (span * width))
             backwards = (length - 1) * inner, -inner
             origin, stride = backwards if self.attributes["reverse"] else (0, inner)
-            emit_tiles(
-                tape, self.kernel, [(outer, length * inner), (inner, 1)], (height, width),
-                height * span * (1 + width / 4), laps=ceil_div(length, span),
-                x=x, y=y, origin=origin, stride=stride, down=length * inner,
-                length=length, span=span, exclusive=bool(self.attributes["exclusive"]),
-            )  # fmt: skip
+            down, exclusive = length * inner, bool(self.attributes["exclusive"])
+            tiles = cover(
+                [(outer, down), (inner, 1)], (height, width), height * span * (1 + width / 4)
+            )
+            step = CumSumStep(x, y, origin, stride, length, span, exclusive, down, tiles)
+            tape.emit(self.kernel, tiles.items, step, laps=ceil_div(length, span))
             tape.count(x.count, 2 * x.nbytes)
         return y

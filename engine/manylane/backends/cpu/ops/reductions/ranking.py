@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from manylane.backends.cpu.ops.reductions.records import TopKStep
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
-from manylane.tracing import (
-    ceil_div,
-    minimum,
-    when,
-)
+from manylane.tracing import ceil_div, minimum, when
 
 _MOVES_PER_LAP = 4096
 
@@ -38,10 +35,8 @@ class TopK(CpuWorkload):
             rows, moves = x.count // length, length + k
             move_ns = 2 + minimum(k, 16)
             items, chunk = split(rows, 10 + minimum(moves, _MOVES_PER_LAP) * move_ns)
-            tape.emit(
-                self.kernel, items, laps=ceil_div(moves, _MOVES_PER_LAP), span=_MOVES_PER_LAP,
-                x=x, values=values, indices=indices, rows=rows, chunk=chunk, length=length, k=k,
-                largest=self.attributes["largest"],
-            )  # fmt: skip
+            largest = self.attributes["largest"]
+            step = TopKStep(x, values, indices, rows, chunk, length, k, largest, _MOVES_PER_LAP)
+            tape.emit(self.kernel, items, step, laps=ceil_div(moves, _MOVES_PER_LAP))
             tape.count(x.count, x.nbytes + values.nbytes + indices.nbytes)
         return [values, indices]

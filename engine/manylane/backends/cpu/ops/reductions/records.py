@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from manylane.backends.cpu.ops.elementwise.signatures import INTEGERS, NUMBERS
+from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.parameters import Floats, Ints, Pointer
 
 RANGE_TYPES = ("int16", "int32", "int64", "float32", "float64")
 
@@ -35,3 +37,51 @@ class Middle(NamedTuple):
     span: int
     segments: int
     elements: int
+
+
+class TopKStep(NamedTuple):
+    x: Floats
+    values: Floats
+    indices: Ints
+    rows: int
+    chunk: int
+    length: int
+    k: int
+    largest: int
+    span: int
+
+
+class FoldStep(NamedTuple):
+    x: Pointer
+    y: Pointer
+    neutral: Pointer
+    middle: Middle
+    tiles: Tiles
+
+
+class SearchStep(NamedTuple):
+    x: Pointer
+    y: Ints
+    winners: Pointer
+    origins: Ints
+    middle: Middle
+    tiles: Tiles
+
+
+class RangeStep(NamedTuple):
+    terms: Pointer
+    y: Pointer
+    length: int
+    chunk: int
+
+
+class CumSumStep(NamedTuple):
+    x: Pointer
+    y: Pointer
+    origin: int
+    stride: int
+    length: int
+    span: int
+    exclusive: int
+    down: int
+    tiles: Tiles

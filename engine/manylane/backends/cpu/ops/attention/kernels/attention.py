@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.attention.records import Strides
+from manylane.backends.cpu.ops.attention.records import AttentionStep, Strides
 from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
 from manylane.backends.cpu.vectors import (
     LANES,
@@ -35,43 +35,27 @@ _accumulate = accumulator(Format.FLOAT32, VECTORS)
 
 
 @kernel
-def attention(
-    item: int,
-    scratch: Floats,
-    q: Floats,
-    k: Floats,
-    v: Floats,
-    mask: Floats,
-    y: Floats,
-    q_at: Strides,
-    k_at: Strides,
-    v_at: Strides,
-    mask_at: Strides,
-    y_at: Strides,
-    heads: int,
-    queries: int,
-    keys: int,
-    depth: int,
-    width: int,
-    chunk: int,
-    scale: float,
-    zero_nans: int,
-) -> None:
+def attention(item: int, scratch: Floats, p: AttentionStep) -> None:
     """K is [depth, keys] and V is [keys, width]. Q and y have a column stride of one."""
-    rest, block = divmod(item, (queries + chunk - 1) // chunk)
-    batch, head = divmod(rest, heads)
-    q, k, v = _head(q, q_at, batch, head), _head(k, k_at, batch, head), _head(v, v_at, batch, head)
-    mask, y = _head(mask, mask_at, batch, head), _head(y, y_at, batch, head)
-    panel, scores = scratch, scratch + (max(depth, width) + LANES) * QUERIES
+    q, k, v, mask, y = p.q, p.k, p.v, p.mask, p.y
+    rest, block = divmod(item, (p.queries + p.chunk - 1) // p.chunk)
+    batch, head = divmod(rest, p.heads)
+    q, k, v = (
+        _head(q, p.q_at, batch, head),
+        _head(k, p.k_at, batch, head),
+        _head(v, p.v_at, batch, head),
+    )
+    mask, y = _head(mask, p.mask_at, batch, head), _head(y, p.y_at, batch, head)
+    panel, scores = scratch, scratch + (max(p.depth, p.width) + LANES) * QUERIES
     peaks, totals = local(splat(np.float32(0)), VECTORS), local(splat(np.float32(0)), VECTORS)
-    for first in range(block * chunk, min(queries, (block + 1) * chunk), QUERIES):
-        count = min(QUERIES, queries - first)
-        _to_lanes(panel, q + first * q_at.row, q_at.row, count, depth, scale)
-        _start_scores(scores, mask + first * mask_at.row, mask_at, count, keys)
-        _multiply(scores, k, k_at.column, k_at.row, keys, depth, panel, True)
-        _exponentiate(scores, keys, peaks, totals)
-        _multiply(panel, v, v_at.column, v_at.row, width, keys, scores, False)
-        _from_lanes(y + first * y_at.row, y_at.row, count, width, panel, totals, zero_nans)
+    for first in range(block * p.chunk, min(p.queries, (block + 1) * p.chunk), QUERIES):
+        count = min(QUERIES, p.queries - first)
+        _to_lanes(panel, q + first * p.q_at.row, p.q_at.row, count, p.depth, p.scale)
+        _start_scores(scores, mask + first * p.mask_at.row, p.mask_at, count, p.keys)
+        _multiply(scores, k, p.k_at.column, p.k_at.row, p.keys, p.depth, panel, True)
+        _exponentiate(scores, p.keys, peaks, totals)
+        _multiply(panel, v, p.v_at.column, p.v_at.row, p.width, p.keys, scores, False)
+        _from_lanes(y + first * p.y_at.row, p.y_at.row, count, p.width, panel, totals, p.zero_nans)
 
 
 @inline

@@ -11,7 +11,7 @@ from manylane.backends.cpu.ops.elementwise.records import (
     PLACE,
     REGISTER_WORDS,
     STEP,
-    Counts,
+    ChainStep,
 )
 from manylane.backends.cpu.ops.movement.kernels.rows import (
     copy_rows,
@@ -45,23 +45,13 @@ def _spread(buffer: Pointer, x: Pointer, layout: Ints, tiles: Tiles, rows: int) 
 
 
 @kernel
-def chain(
-    item: int,
-    scratch: Pointer,
-    bases: Ints,
-    operands: Ints,
-    layouts: Ints,
-    counts: Counts,
-    constants: Ints,
-    program: Ints,
-    tiles: Tiles,
-    axes: Ints,
-) -> None:
+def chain(item: int, scratch: Pointer, bases: Ints, p: ChainStep) -> None:
     """A block is whole rows, or part of one. `operands` are the inputs and then the output.
 
     Each has three words in `layouts`: the size of an element, and whether it changes from row to
     row and from column to column. One that does both is used where it is.
     """
+    counts = p.counts
     output = counts.inputs
     registers = typed(scratch + counts.registers * BUFFER_BYTES, np.int64)
     offsets = registers + counts.registers * REGISTER_WORDS
@@ -69,26 +59,26 @@ def chain(
         register, buffer = registers + number * REGISTER_WORDS, scratch + number * BUFFER_BYTES
         register[PLACE], register[MASK], register[ORIGIN] = address(buffer), -1, -1
         if output < number <= output + counts.constants:
-            fill_beyond(buffer, constants[number - output - 1], 8 * STEP)
+            fill_beyond(buffer, p.constants[number - output - 1], 8 * STEP)
             register[MASK] = 0
-    for tile in item_range(item, tiles.chunk, tiles.total):
-        rows, columns = locate(tiles, axes, tile, offsets, output + 1)
+    for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+        rows, columns = locate(p.tiles, tile, offsets, output + 1)
         count = rows * columns
         for number in range(output + 1):
             register, buffer = registers + number * REGISTER_WORDS, scratch + number * BUFFER_BYTES
-            x, layout = resolve(operands[number], bases) + offsets[number], layouts + 3 * number
+            x, layout = resolve(p.operands[number], bases) + offsets[number], p.layouts + 3 * number
             if layout[1] and layout[2]:
                 register[PLACE] = address(x if count >= STEP else buffer)
                 if count < STEP and number < output:
                     copy_bytes(buffer, x, count * layout[0])
             elif register[ORIGIN] != offsets[number]:
                 register[ORIGIN] = offsets[number]
-                register[MASK] = _spread(buffer, x, layout, tiles, rows)
-        instruction = program
+                register[MASK] = _spread(buffer, x, layout, p.tiles, rows)
+        instruction = p.program
         for _ in range(counts.instructions):
             words = address(instruction), address(registers), max(count, STEP), count
             call_routine(instruction[KERNEL], *words)
             instruction += instruction[LENGTH]
         if count < STEP:
-            y = resolve(operands[output], bases) + offsets[output]
-            copy_bytes(y, scratch + output * BUFFER_BYTES, count * layouts[3 * output])
+            y = resolve(p.operands[output], bases) + offsets[output]
+            copy_bytes(y, scratch + output * BUFFER_BYTES, count * p.layouts[3 * output])

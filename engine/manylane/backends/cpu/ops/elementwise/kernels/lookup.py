@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from manylane.backends.cpu.ops.elementwise.records import LookupStep
 from manylane.backends.cpu.vectors import (
     TARGET,
     Pointer,
@@ -36,12 +37,10 @@ def _in_registers(x: Vector, changes: Pointer) -> Vector:
 
 
 @kernel
-def lookup(
-    item: int, x: Pointer, y: Pointer, table: Pointer, changes: Pointer, count: int, chunk: int
-) -> None:
-    start, end = item * chunk, min(count, (item + 1) * chunk)
+def lookup(item: int, p: LookupStep) -> None:
+    start, end = item * p.chunk, min(p.length, (item + 1) * p.chunk)
     whole = end - (end - start) % WIDTH if SHUFFLES else start
     for at in range(start, whole, WIDTH):
-        store(y + at, _in_registers(load_lanes(x + at, WIDTH), changes))
+        store(p.y + at, _in_registers(load_lanes(p.x + at, WIDTH), p.changes))
     for at in range(whole, end):
-        y[at] = table[x[at]]
+        p.y[at] = p.table[p.x[at]]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.forest.records import ForestStep
 from manylane.backends.cpu.vectors import Floats, Ints, Pointer, inline, kernel, local, typed
 
 WALKS = 8
@@ -15,43 +16,29 @@ SUM, MIN, MAX = range(3)
 
 
 @kernel
-def walk(
-    item: int,
-    x: Floats,
-    y: Floats,
-    totals: Pointer,
-    roots: Ints,
-    branches: Pointer,
-    leaf_starts: Ints,
-    leaf_targets: Ints,
-    leaf_weights: Pointer,
-    aggregate: int,
-    rows: int,
-    chunk: int,
-    features: int,
-    targets: int,
-    first: int,
-    end: int,
-    trees: int,
-) -> None:
+def walk(item: int, p: ForestStep) -> None:
     """Adds trees `first` to `end` to the float64 `totals`. `roots` is padded to whole walks."""
-    start, stop = item * chunk, min(rows, (item + 1) * chunk)
-    cells, weights = typed(totals, np.float64), typed(leaf_weights, np.float64)
-    if first == 0:
+    targets = p.targets
+    trees = p.trees
+    start, stop = item * p.chunk, min(p.rows, (item + 1) * p.chunk)
+    cells, weights = typed(p.totals, np.float64), typed(trees.leaf_weights, np.float64)
+    if p.first == 0:
         for cell in range(start * targets, stop * targets):
-            cells[cell] = 0.0 if aggregate == SUM else np.nan
+            cells[cell] = 0.0 if trees.aggregate == SUM else np.nan
     places = local(np.int64(0), WALKS)
-    for tree in range(first, end, WALKS):
+    for tree in range(p.first, p.end, WALKS):
         for row in range(start, stop):
-            _find_leaves(places, roots + tree, branches, x + row * features)
-            for index in range(min(WALKS, end - tree)):
+            _find_leaves(places, trees.roots + tree, trees.branches, p.x + row * p.features)
+            for index in range(min(WALKS, p.end - tree)):
                 leaf = ~places[index]
-                for entry in range(leaf_starts[leaf], leaf_starts[leaf + 1]):
-                    cell = row * targets + leaf_targets[entry]
-                    cells[cell] = _combine(aggregate, cells[cell], weights[entry])
-    if end == trees:
+                for entry in range(trees.leaf_starts[leaf], trees.leaf_starts[leaf + 1]):
+                    cell = row * targets + trees.leaf_targets[entry]
+                    cells[cell] = _combine(trees.aggregate, cells[cell], weights[entry])
+    if p.end == trees.total:
         for cell in range(start * targets, stop * targets):
-            y[cell] = 0.0 if aggregate != SUM and cells[cell] != cells[cell] else cells[cell]
+            p.y[cell] = (
+                0.0 if trees.aggregate != SUM and cells[cell] != cells[cell] else cells[cell]
+            )
 
 
 @inline

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.ops.images.kernels.regions import Tile, find_tile, room_from
-from manylane.backends.cpu.ops.images.records import Codes, Slide, Tiles
+from manylane.backends.cpu.ops.images.records import Codes, PoolStep, Slide, Tiles
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
@@ -59,20 +59,8 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
     gather_rows, slide = _row_gatherer(combine), _slider(combine, scale, requantizes)
 
     @kernel
-    def pool_tile(
-        item: int,
-        scratch: Pointer,
-        x: Pointer,
-        y: Pointer,
-        size: int,
-        gain: float,
-        fewest: int,
-        codes: Codes,
-        tiles: Tiles,
-        depth: Slide,
-        height: Slide,
-        width: Slide,
-    ) -> None:
+    def pool_tile(item: int, scratch: Pointer, p: PoolStep) -> None:
+        tiles, depth, height, width = p.tiles, p.depth, p.height, p.width
         tile, blank = find_tile(item, tiles, width.output), spread(work(neutral), lanes)
         offsets = typed(scratch, np.int64)
         strip = typed(offsets + (depth.kernel * height.kernel + 7) // 8 * 8, work)
@@ -82,21 +70,23 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
             count = _list_rows(
                 offsets, image, plane, level, depth, height, width.size * tiles.channels
             )
-            if requantizes and codes.reads_floats:
-                gather_rows(strip, typed(x, work), size, offsets, count, tile, tiles, width, blank)
+            if requantizes and p.codes.reads_floats:
+                gather_rows(
+                    strip, typed(p.x, work), p.size, offsets, count, tile, tiles, width, blank
+                )
             else:
                 gather_rows(
-                    strip, typed(x, element), size, offsets, count, tile, tiles, width, blank
+                    strip, typed(p.x, element), p.size, offsets, count, tile, tiles, width, blank
                 )
             scaling = Scaling(
-                gain, fewest, codes, count, _counted(plane, depth) * _counted(level, height)
+                p.gain, p.fewest, p.codes, count, _counted(plane, depth) * _counted(level, height)
             )
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
-            if requantizes and codes.writes_floats:
-                slide(typed(y, work) + at, room, strip, tile, width, scaling, blank)
+            if requantizes and p.codes.writes_floats:
+                slide(typed(p.y, work) + at, room, strip, tile, width, scaling, blank)
             else:
-                slide(typed(y, element) + at, room, strip, tile, width, scaling, blank)
+                slide(typed(p.y, element) + at, room, strip, tile, width, scaling, blank)
             level += 1
             if level == height.output:
                 level, plane = 0, plane + 1

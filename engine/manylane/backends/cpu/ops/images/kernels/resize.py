@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.ops.images.kernels.regions import Tile, find_tile, room_from
-from manylane.backends.cpu.ops.images.records import Codes, Stretch, Tiles
+from manylane.backends.cpu.ops.images.records import Codes, ResizeStep, Tiles
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
-    Ints,
     Pointer,
     fma,
     inline,
@@ -48,27 +47,12 @@ def resize(dtype: str) -> Entry:
     element, is_bytes = np.dtype(dtype).type, dtype != "float32"
 
     @kernel
-    def resize_tile(
-        item: int,
-        scratch: Pointer,
-        x: Pointer,
-        y: Pointer,
-        size: int,
-        gain: float,
-        outside: float,
-        codes: Codes,
-        tiles: Tiles,
-        height: Stretch,
-        width: Stretch,
-        row_indices: Ints,
-        row_weights: Floats,
-        column_indices: Ints,
-        column_weights: Floats,
-    ) -> None:
+    def resize_tile(item: int, scratch: Pointer, p: ResizeStep) -> None:
+        codes, tiles, height, width = p.codes, p.tiles, p.height, p.width
         tile = find_tile(item, tiles, width.output)
         length, skipped = tile.columns * tile.channels, tile.column * width.taps
-        across = Taps(width.taps, column_indices + skipped, column_weights + skipped)
-        decoding = Decoding(np.float32(codes.zero_in if is_bytes else 0), gain, outside)
+        across = Taps(width.taps, width.indices + skipped, width.weights + skipped)
+        decoding = Decoding(np.float32(codes.zero_in if is_bytes else 0), p.gain, p.outside)
         held = typed(scratch, np.int64)  # the source row in each strip
         starts, pitch = held + height.taps, (length // WIDE + 2) * WIDE
         strips = typed(held + (height.taps + 3) // 4 * 8, np.float32)
@@ -77,21 +61,21 @@ def resize(dtype: str) -> Entry:
         below = width.output * tiles.channels
         image, level = divmod(tile.first_row, height.output)
         for row in range(tile.first_row, tile.end_row):
-            down = Taps(height.taps, starts, row_weights + level * height.taps)
+            down = Taps(height.taps, starts, height.weights + level * height.taps)
             for tap in range(height.taps):
-                index = row_indices[level * height.taps + tap]
+                index = height.indices[level * height.taps + tap]
                 source = image * height.size + index
                 slot = source % height.taps
                 starts[tap], strip = slot * pitch, strips + slot * pitch
                 if index < 0:
-                    _fill(strip, length, outside * gain)
+                    _fill(strip, length, p.outside * p.gain)
                 elif held[slot] != source:
                     at = source * width.size * tiles.channels + tile.channel
                     if is_bytes and codes.reads_floats:
                         _widen(
                             strip,
-                            typed(x, np.float32) + at,
-                            size - at,
+                            typed(p.x, np.float32) + at,
+                            p.size - at,
                             tile,
                             tiles,
                             across,
@@ -99,15 +83,21 @@ def resize(dtype: str) -> Entry:
                         )
                     else:
                         _widen(
-                            strip, typed(x, element) + at, size - at, tile, tiles, across, decoding
+                            strip,
+                            typed(p.x, element) + at,
+                            p.size - at,
+                            tile,
+                            tiles,
+                            across,
+                            decoding,
                         )
                 held[slot] = -1 if index < 0 else source
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
             if is_bytes and codes.writes_floats:
-                _blend(typed(y, np.float32) + at, below, length, room, strips, down, codes)
+                _blend(typed(p.y, np.float32) + at, below, length, room, strips, down, codes)
             else:
-                _blend(typed(y, element) + at, below, length, room, strips, down, codes)
+                _blend(typed(p.y, element) + at, below, length, room, strips, down, codes)
             image, level = (image + 1, 0) if level + 1 == height.output else (image, level + 1)
 
     return resize_tile

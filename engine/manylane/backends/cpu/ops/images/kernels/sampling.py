@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.images import records as r
-from manylane.backends.cpu.ops.images.records import Sampler
-from manylane.backends.cpu.vectors import Floats, Ints, Pointer, inline, kernel, typed
+from manylane.backends.cpu.ops.images.records import Sampler, SampleStep
+from manylane.backends.cpu.vectors import inline, kernel, typed
 
 
 @kernel
-def sample(item: int, terms: Pointer, sampler: Sampler, indices: Ints, weights: Floats) -> None:
+def sample(item: int, p: SampleStep) -> None:
     """An output that lies outside the source gets the index -1."""
-    t, taps = typed(terms, np.float64), sampler.taps
+    sampler = p.sampler
+    t, taps = typed(p.terms, np.float64), sampler.taps
     last = int(t[r.SIZE]) - 1
     for output in range(item * sampler.chunk, min(int(t[r.LENGTH]), (item + 1) * sampler.chunk)):
-        places, shares = indices + output * taps, weights + output * taps
+        places, shares = p.indices + output * taps, p.weights + output * taps
         source = _source(sampler.transformation, t, float(output))
         if sampler.is_unchanged:
             places[0], shares[0] = output, 1

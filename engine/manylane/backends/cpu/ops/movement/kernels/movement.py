@@ -9,7 +9,12 @@ from manylane.backends.cpu.ops.movement.kernels.rows import (
     locate,
     repeated_word,
 )
-from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.ops.movement.records import (
+    BorderStep,
+    JoinStep,
+    StridedStep,
+    TriangleStep,
+)
 from manylane.backends.cpu.vectors import Ints, Pointer, address, inline, kernel, local
 from manylane.backends.cpu.vectors.entry import resolve
 
@@ -17,47 +22,37 @@ PATTERN_BYTES = 4096
 
 
 @kernel
-def strided(
-    item: int, x: Pointer, y: Pointer, tiles: Tiles, axes: Ints, x_stride: int, y_stride: int
-) -> None:
+def strided(item: int, p: StridedStep) -> None:
     """A tile's columns are contiguous bytes, and its rows are the strides apart."""
     offsets = local(item, 2)
-    for tile in item_range(item, tiles.chunk, tiles.total):
-        rows, size = locate(tiles, axes, tile, offsets, 2)
-        source, target = x + offsets[0], y + offsets[1]
-        if x_stride == 0 and y_stride == size and size <= 8 and size & (size - 1) == 0:
+    for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+        rows, size = locate(p.tiles, tile, offsets, 2)
+        source, target = p.x + offsets[0], p.y + offsets[1]
+        if p.x_stride == 0 and p.y_stride == size and size <= 8 and size & (size - 1) == 0:
             fill(target, repeated_word(source, size), rows * size)
         else:
-            copy_rows(target, y_stride, source, x_stride, rows, size)
+            copy_rows(target, p.y_stride, source, p.x_stride, rows, size)
 
 
 @kernel
-def join(
-    item: int,
-    bases: Ints,
-    whole: Pointer,
-    parts: Ints,
-    edges: Ints,
-    tiles: Tiles,
-    axes: Ints,
-    splits: int,
-) -> None:
+def join(item: int, bases: Ints, p: JoinStep) -> None:
     """Part `i` is the bytes from `edges[i]` to `edges[i + 1]` of each row of the whole.
 
     The two offsets of a tile are its first row and its first byte.
     """
+    edges = p.edges
     corner, part = local(item, 2), 0
-    for tile in item_range(item, tiles.chunk, tiles.total):
-        rows, width = locate(tiles, axes, tile, corner, 2)
+    for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+        rows, width = locate(p.tiles, tile, corner, 2)
         row, at, end = corner[0], corner[1], corner[1] + width
         part = part if at else 0
         while at < end:
             while edges[part + 1] <= at:
                 part += 1
-            x_stride, y_stride = edges[part + 1] - edges[part], tiles.columns
-            x = resolve(parts[part], bases) + (row * x_stride + at - edges[part])
-            y = whole + (row * y_stride + at)
-            if splits:
+            x_stride, y_stride = edges[part + 1] - edges[part], p.tiles.columns
+            x = resolve(p.parts[part], bases) + (row * x_stride + at - edges[part])
+            y = p.whole + (row * y_stride + at)
+            if p.splits:
                 x, x_stride, y, y_stride = y, y_stride, x, x_stride
             size = min(end, edges[part + 1]) - at
             copy_rows(y, y_stride, x, x_stride, rows, size)
@@ -74,62 +69,44 @@ def _image(position: int, length: int, period: int) -> int:
 
 
 @kernel
-def border(
-    item: int,
-    scratch: Pointer,
-    y: Pointer,
-    value: Pointer,
-    itemsize: int,
-    tiles: Tiles,
-    axes: Ints,
-    before: int,
-    kept: int,
-    step: int,
-    period: int,
-) -> None:
+def border(item: int, scratch: Pointer, p: BorderStep) -> None:
     """Pads one axis in place, with `value` if there is one, and else with what it has.
 
     A row has `before` bytes of padding, `kept` bytes, and more padding; a position along the axis
     takes `step` bytes. The columns of the tiles are the bytes of padding alone.
     """
-    corner, stride = local(item, 2), tiles.columns + kept
-    if address(value):
-        fill(scratch, repeated_word(value, itemsize), min(tiles.width, PATTERN_BYTES))
+    tiles = p.tiles
+    corner, stride = local(item, 2), tiles.columns + p.kept
+    if address(p.value):
+        fill(scratch, repeated_word(p.value, p.itemsize), min(tiles.width, PATTERN_BYTES))
     for tile in item_range(item, tiles.chunk, tiles.total):
-        rows, width = locate(tiles, axes, tile, corner, 2)
-        first, at, end = y + corner[0] * stride, corner[1], corner[1] + width
+        rows, width = locate(tiles, tile, corner, 2)
+        first, at, end = p.y + corner[0] * stride, corner[1], corner[1] + width
         while at < end:
-            place, stop = (at, min(end, before)) if at < before else (at + kept, end)
-            if address(value):
+            place, stop = (at, min(end, p.before)) if at < p.before else (at + p.kept, end)
+            if address(p.value):
                 source, source_stride, size = scratch, 0, min(stop - at, PATTERN_BYTES)
             else:
-                position, within = divmod(place - before, step)
-                source = first + (before + _image(position, kept // step, period) * step + within)
-                source_stride, size = stride, min(stop - at, step - within)
+                position, within = divmod(place - p.before, p.step)
+                source = first + (
+                    p.before + _image(position, p.kept // p.step, p.period) * p.step + within
+                )
+                source_stride, size = stride, min(stop - at, p.step - within)
             copy_rows(first + place, stride, source, source_stride, rows, size)
             at += size
 
 
 @kernel
-def triangle(
-    item: int,
-    x: Pointer,
-    y: Pointer,
-    diagonal: Ints,
-    upper: int,
-    itemsize: int,
-    matrix_rows: int,
-    tiles: Tiles,
-    axes: Ints,
-) -> None:
+def triangle(item: int, p: TriangleStep) -> None:
     """Keeps what is on one side of a diagonal of each matrix, and zeroes the rest."""
+    tiles = p.tiles
     corner = local(item, 2)
-    shift = min(max(diagonal[0], -matrix_rows), tiles.columns) + 1 - upper
+    shift = min(max(p.diagonal[0], -p.matrix_rows), tiles.columns) + 1 - p.upper
     for tile in item_range(item, tiles.chunk, tiles.total):
-        rows, width = locate(tiles, axes, tile, corner, 2)
+        rows, width = locate(tiles, tile, corner, 2)
         for row in range(corner[0], corner[0] + rows):
             start = row * tiles.columns + corner[1]
-            left = min(max((row % matrix_rows + shift) * itemsize - corner[1], 0), width)
-            kept, size, zeroed = (left, width - left, 0) if upper else (0, left, left)
-            copy_rows(y + (start + kept), 0, x + (start + kept), 0, 1, size)
-            fill(y + (start + zeroed), np.int64(0), width - size)
+            left = min(max((row % p.matrix_rows + shift) * p.itemsize - corner[1], 0), width)
+            kept, size, zeroed = (left, width - left, 0) if p.upper else (0, left, left)
+            copy_rows(p.y + (start + kept), 0, p.x + (start + kept), 0, 1, size)
+            fill(p.y + (start + zeroed), np.int64(0), width - size)

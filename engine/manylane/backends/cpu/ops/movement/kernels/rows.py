@@ -27,9 +27,9 @@ def item_range(item: int, chunk: int, total: int) -> range:
 
 
 @inline
-def locate(tiles: Tiles, axes: Ints, tile: int, offsets: Ints, operands: int) -> tuple[int, int]:
+def locate(tiles: Tiles, tile: int, offsets: Ints, operands: int) -> tuple[int, int]:
     """Gives a tile's height and width, and writes where it starts in each operand to `offsets`."""
-    row = column = 0
+    axes, row, column = tiles.axes, 0, 0
     for operand in range(operands):
         offsets[operand] = 0
     for _ in range(tiles.rank):

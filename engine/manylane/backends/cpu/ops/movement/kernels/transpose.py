@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
-from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.ops.movement.records import StridedStep
 from manylane.backends.cpu.vectors import (
     LANES,
-    Ints,
-    Pointer,
     inline,
     kernel,
     load,
@@ -58,25 +56,23 @@ def tiled(itemsize: int) -> Entry:
     unzip_2, unzip_3 = (_in_blocks(run, channels, "source") for channels in (2, 3))
 
     @kernel
-    def tiled(
-        item: int, x: Pointer, y: Pointer, tiles: Tiles, axes: Ints, x_stride: int, y_stride: int
-    ) -> None:
+    def tiled(item: int, p: StridedStep) -> None:
         offsets = local(item, 2)
-        for tile in item_range(item, tiles.chunk, tiles.total):
-            rows, columns = locate(tiles, axes, tile, offsets, 2)
-            source, target = typed(x + offsets[0], element), typed(y + offsets[1], element)
-            block = target, y_stride, source, x_stride, rows, columns
+        for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+            rows, columns = locate(p.tiles, tile, offsets, 2)
+            source, target = typed(p.x + offsets[0], element), typed(p.y + offsets[1], element)
+            block = target, p.y_stride, source, p.x_stride, rows, columns
             if min(rows, columns) >= LANES:
                 squares(*block)
             elif min(rows, columns) >= 4:
                 quads(*block)
-            elif rows == y_stride == 2 and columns >= run:
+            elif rows == p.y_stride == 2 and columns >= run:
                 zip_2(*block)
-            elif rows == y_stride == 3 and columns >= run:
+            elif rows == p.y_stride == 3 and columns >= run:
                 zip_3(*block)
-            elif columns == x_stride == 2 and rows >= run:
+            elif columns == p.x_stride == 2 and rows >= run:
                 unzip_2(*block)
-            elif columns == x_stride == 3 and rows >= run:
+            elif columns == p.x_stride == 3 and rows >= run:
                 unzip_3(*block)
             else:
                 singles(*block)

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manylane.backends.cpu.ops.normalization.records import APPLY, KINDS, SUMMARIZE, WHOLE, Lines
+from manylane.backends.cpu.ops.normalization.records import (
+    APPLY,
+    KINDS,
+    SUMMARIZE,
+    WHOLE,
+    Lines,
+    LinesStep,
+)
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -68,25 +75,16 @@ def normalize(kind: str) -> Entry:
     has_columns = method not in (LAYER, RMS)
 
     @kernel
-    def normalize_lines(
-        item: int,
-        scratch: Pointer,
-        x: Floats,
-        y: Floats,
-        scale: Floats,
-        bias: Floats,
-        summaries: Floats,
-        epsilon: float,
-        lines: Lines,
-    ) -> None:
+    def normalize_lines(item: int, scratch: Pointer, p: LinesStep) -> None:
+        lines = p.lines
         first, end = item * lines.chunk, min(lines.tasks, (item + 1) * lines.chunk)
-        finish = Finish(scale, bias, epsilon, typed(scratch, np.float32))
+        finish = Finish(p.scale, p.bias, p.epsilon, typed(scratch, np.float32))
         if has_columns and lines.inner > 1:
-            _run_tasks(method, False, x, y, summaries, finish, lines, first, end)
+            _run_tasks(method, False, p.x, p.y, p.summaries, finish, lines, first, end)
         elif has_columns and lines.length <= SHORT_ROW:
-            _run_short_rows(method, x, y, finish, lines.length, first, end)
+            _run_short_rows(method, p.x, p.y, finish, lines.length, first, end)
         else:
-            _run_tasks(method, True, x, y, summaries, finish, lines, first, end)
+            _run_tasks(method, True, p.x, p.y, p.summaries, finish, lines, first, end)
 
     return normalize_lines
 

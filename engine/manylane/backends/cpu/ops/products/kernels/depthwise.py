@@ -17,7 +17,7 @@ from manylane.backends.cpu.ops.products.kernels.finishing import (
 )
 from manylane.backends.cpu.ops.products.kernels.registers import by_count, even_parts
 from manylane.backends.cpu.ops.products.kernels.staging import block_of, zero_point
-from manylane.backends.cpu.ops.products.records import Axis, Ending, Levels
+from manylane.backends.cpu.ops.products.records import Axis, DepthwiseStep, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -57,29 +57,14 @@ def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: boo
     run_pixels = by_count(_pixels(add_row, narrow, integers), PIXELS)
 
     @kernel
-    def run(
-        item: int,
-        x: Pointer,
-        weights: Floats,
-        y: Pointer,
-        height: Axis,
-        width: Axis,
-        channels: int,
-        ending: Ending,
-        slopes: Floats,
-        low: float,
-        high: float,
-        levels: Levels,
-        scales: Floats,
-        zeros: Pointer,
-        per_image: int,
-    ) -> None:
+    def run(item: int, p: DepthwiseStep) -> None:
+        height, width, channels, levels = p.height, p.width, p.channels, p.levels
         rest, strip = divmod(item, width.blocks)
         image, band = divmod(rest, height.blocks)
         ys, xs = block_of(height, band), block_of(width, strip)
-        levels = Levels(zero_point(levels, zeros, image * per_image), levels.flip)
-        scale = scales[image * per_image] if address(scales) else np.float32(1)
-        factors = scale, levels, ending.itemsize, low, high
+        levels = Levels(zero_point(levels, p.zeros, image * p.per_image), levels.flip)
+        scale = p.scales[image * p.per_image] if address(p.scales) else np.float32(1)
+        factors = scale, levels, p.ending.itemsize, p.low, p.high
         parts, size, larger = even_parts(xs[1], PIXELS)
         line = width.size * channels
         for row in range(ys[0], ys[0] + ys[1]):
@@ -90,15 +75,15 @@ def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: boo
             while first < end and top + (end - 1) * height.dilation >= height.size:
                 end -= 1
             rows = first, end, height.taps, line * height.dilation
-            start = typed(x, source_type) + (image * height.size + top) * line
-            pixel_bytes = channels * ending.itemsize
-            target = y + (image * height.outputs + row) * width.outputs * pixel_bytes
+            start = typed(p.x, source_type) + (image * height.size + top) * line
+            pixel_bytes = channels * p.ending.itemsize
+            target = p.y + (image * height.outputs + row) * width.outputs * pixel_bytes
             column = xs[0]
             for part in range(parts):
                 count, left = size + (part < larger), column * width.stride - width.before
                 places = start + left * channels, target + column * pixel_bytes
-                run_pixels(count, (places, left, width, rows, weights, channels, factors))
-                activate_pixels(ending, places[1], count, channels, slopes)
+                run_pixels(count, (places, left, width, rows, p.weights, channels, factors))
+                activate_pixels(p.ending, places[1], count, channels, p.slopes)
                 column += count
 
     return run

@@ -11,16 +11,12 @@ from manylane.backends.cpu.ops.products.kernels.staging import (
     zero_point,
 )
 from manylane.backends.cpu.ops.products.records import (
-    Axis,
-    Ending,
-    Levels,
-    Matrices,
-    Rescaling,
-    Sweep,
+    MultiplyStep,
+    PackStep,
+    WindowsStep,
 )
 from manylane.backends.cpu.vectors import (
     LANES,
-    Floats,
     Ints,
     Pointer,
     address,
@@ -46,29 +42,19 @@ def _matrix_at(batch: Ints, index: int) -> int:
 
 
 @kernel
-def multiply(
-    item: int,
-    x: Floats,
-    batch: Ints,
-    weights: Pointer,
-    residual: Floats,
-    y: Floats,
-    layout: Matrices,
-    shape: Sweep,
-    ending: Ending,
-    low: float,
-    high: float,
-) -> None:
+def multiply(item: int, p: MultiplyStep) -> None:
     """Rows of whole steps, read in place. `batch`, if given, says where each group's start."""
-    rest, block = divmod(item, shape.panel_blocks)
+    x, layout = p.x, p.layout
+    rest, block = divmod(item, p.shape.panel_blocks)
     group, row_block = divmod(rest, layout.row_blocks)
     row = row_block * layout.block_rows
-    x += _matrix_at(batch, group) if address(batch) else group * layout.x_group
-    at = group * layout.y_group + row * shape.y_stride
+    x += _matrix_at(p.batch, group) if address(p.batch) else group * layout.x_group
+    at = group * layout.y_group + row * p.shape.y_stride
     call_routine(
-        shape.routine, x + row * layout.x_stride, 4 * layout.x_stride, 0, 0, 0,
-        min(layout.block_rows, layout.rows - row), weights + group * layout.weights_group,
-        block, shape, y + at, residual + (at if address(residual) else 0), ending, low, high,
+        p.shape.routine, x + row * layout.x_stride, 4 * layout.x_stride, 0, 0, 0,
+        min(layout.block_rows, layout.rows - row), p.weights + group * layout.weights_group,
+        block, p.shape, p.y + at, p.residual + (at if address(p.residual) else 0),
+        p.ending, p.low, p.high,
     )  # fmt: skip
 
 
@@ -82,35 +68,15 @@ def windows(staged: str) -> Entry:
     source_type, stage = stager(staged)
 
     @kernel
-    def run(
-        item: int,
-        scratch: Pointer,
-        x: Pointer,
-        weights: Pointer,
-        residual: Floats,
-        y: Pointer,
-        depth: Axis,
-        height: Axis,
-        width: Axis,
-        groups: int,
-        channels: int,
-        weights_group: int,
-        shape: Sweep,
-        ending: Ending,
-        low: float,
-        high: float,
-        levels: Levels,
-        scales: Floats,
-        zeros: Pointer,
-        rescaling: Rescaling,
-    ) -> None:
+    def run(item: int, scratch: Pointer, p: WindowsStep) -> None:
+        depth, height, width, channels, shape = p.depth, p.height, p.width, p.channels, p.shape
         rest, block = divmod(item, shape.panel_blocks)
-        rest, group = divmod(rest, groups)
+        rest, group = divmod(rest, p.groups)
         rest, strip = divmod(rest, width.blocks)
         plane, band = divmod(rest, height.blocks)
         image, layer = divmod(plane, depth.outputs)
         ys, xs = block_of(height, band), block_of(width, strip)
-        count, pitch = ys[1] * xs[1], groups * channels
+        count, pitch = ys[1] * xs[1], p.groups * channels
 
         offsets = typed(scratch, np.int64)
         staged_line = extent(width, xs[1]) * channels * itemsize
@@ -120,13 +86,13 @@ def windows(staged: str) -> Entry:
                 offsets[row * xs[1] + column] = (
                     offset + column * output_step(width) * channels * itemsize
                 )
-        first = image * rescaling.per_image + xs[0] * rescaling.per_row
-        factors = typed(offsets + count, np.float32) if address(scales) else scales
-        for row in range(count if address(scales) else 0):
-            at = first + row * rescaling.per_row
-            factors[2 * row] = scales[at]
-            typed(factors, np.int32)[2 * row + 1] = zero_point(levels, zeros, at)
-        fill = staged_type(zero_point(levels, zeros, first))
+        first = image * p.rescaling.per_image + xs[0] * p.rescaling.per_row
+        factors = typed(offsets + count, np.float32) if address(p.scales) else p.scales
+        for row in range(count if address(p.scales) else 0):
+            at = first + row * p.rescaling.per_row
+            factors[2 * row] = p.scales[at]
+            typed(factors, np.int32)[2 * row + 1] = zero_point(p.levels, p.zeros, at)
+        fill = staged_type(zero_point(p.levels, p.zeros, first))
 
         room = scratch + (16 * count + 63 & -64)
         starts = typed(room, np.int64)
@@ -134,11 +100,13 @@ def windows(staged: str) -> Entry:
         staged_plane = extent(height, ys[1]) * staged_line
         for tap in range(depth.taps):
             z = origin(depth, layer, tap)
-            source = typed(x, source_type) + group * channels
+            source = typed(p.x, source_type) + group * channels
             source += (image * depth.size + z) * height.size * width.size * pitch
             target = typed(room + tap * staged_plane, staged_type)
             inside = 0 <= z < depth.size
-            stage(source, inside, height, width, ys, xs, channels, pitch, target, fill, levels.flip)
+            stage(
+                source, inside, height, width, ys, xs, channels, pitch, target, fill, p.levels.flip
+            )
             for row in range(height.taps):
                 gap = 1 if height.unfolded else height.dilation
                 starts[tap * height.taps + row] = tap * staged_plane + row * gap * staged_line
@@ -147,8 +115,8 @@ def windows(staged: str) -> Entry:
         at = pixel * shape.y_stride + group * shape.columns
         call_routine(
             shape.routine, room, 0, offsets, starts, factors,
-            count, weights + group * weights_group, block, shape, y + at * ending.itemsize,
-            residual + (at if address(residual) else 0), ending, low, high,
+            count, p.weights + group * p.weights_group, block, shape, p.y + at * p.ending.itemsize,
+            p.residual + (at if address(p.residual) else 0), p.ending, p.low, p.high,
         )  # fmt: skip
 
     return run
@@ -159,26 +127,17 @@ def pack(vectors: int) -> Entry:
     columns, header = vectors * LANES, vectors * LANES * Format.FLOAT32.header_rows
 
     @kernel
-    def run(
-        item: int,
-        x: Floats,
-        batch: Ints,
-        y: Floats,
-        depth: int,
-        width: int,
-        chunk: int,
-        panels: int,
-    ) -> None:
-        per_matrix = (width + columns - 1) // columns
-        for index in range(item * chunk, min(panels, (item + 1) * chunk)):
+    def run(item: int, p: PackStep) -> None:
+        per_matrix = (p.width + columns - 1) // columns
+        for index in range(item * p.chunk, min(p.panels, (item + 1) * p.chunk)):
             matrix, panel = divmod(index, per_matrix)
-            source = x + _matrix_at(batch, matrix) + panel * columns
-            target = y + index * (header + depth * columns)
+            source = p.x + _matrix_at(p.batch, matrix) + panel * columns
+            target = p.y + index * (header + p.depth * columns)
             for at in range(0, header, LANES):
                 store(target + at, splat(np.float32(0)))
-            for row in range(depth):
+            for row in range(p.depth):
                 for at in range(0, columns, LANES):
-                    values = load(source + row * width + at, width - panel * columns - at)
+                    values = load(source + row * p.width + at, p.width - panel * columns - at)
                     store(target + header + row * columns + at, values)
 
     return run

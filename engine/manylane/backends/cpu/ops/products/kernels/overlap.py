@@ -1,8 +1,8 @@
 """The second half of a transposed convolution: adding up the taps that land on each pixel."""
 
 from manylane.backends.cpu.ops.products.kernels.finishing import activate_pixels
-from manylane.backends.cpu.ops.products.records import Axis, Ending
-from manylane.backends.cpu.vectors import LANES, Floats, Ints, clamp, inline, kernel, load, store
+from manylane.backends.cpu.ops.products.records import Axis, OverlapStep
+from manylane.backends.cpu.vectors import LANES, Ints, clamp, inline, kernel, load, store
 
 
 @inline
@@ -33,33 +33,18 @@ def _contributions(
 
 
 @kernel
-def overlap(
-    item: int,
-    scratch: Ints,
-    x: Floats,
-    header: Floats,
-    y: Floats,
-    depth: Axis,
-    height: Axis,
-    width: Axis,
-    groups: int,
-    filters: int,
-    pixels: int,
-    chunk: int,
-    ending: Ending,
-    low: float,
-    high: float,
-) -> None:
+def overlap(item: int, scratch: Ints, p: OverlapStep) -> None:
     """x is [pixels, groups, taps, filters], and `header` is the bias, then the slopes."""
-    taps, channels = depth.taps * height.taps * width.taps, groups * filters
-    first, end = item * chunk, min(pixels, (item + 1) * chunk)
+    filters = p.filters
+    taps, channels = p.depth.taps * p.height.taps * p.width.taps, p.groups * filters
+    first, end = item * p.chunk, min(p.pixels, (item + 1) * p.chunk)
     for pixel in range(first, end):
-        found = _contributions(scratch, pixel, depth, height, width, groups * taps)
-        for group in range(groups):
+        found = _contributions(scratch, pixel, p.depth, p.height, p.width, p.groups * taps)
+        for group in range(p.groups):
             for at in range(0, filters, LANES):
                 channel, left = group * filters + at, filters - at
-                total = load(header + channel, left)
+                total = load(p.header + channel, left)
                 for index in range(found):
-                    total += load(x + (scratch[index] + group * taps) * filters + at, left)
-                store(y + pixel * channels + channel, clamp(total, low, high), left)
-    activate_pixels(ending, y + first * channels, end - first, channels, header + channels)
+                    total += load(p.x + (scratch[index] + group * taps) * filters + at, left)
+                store(p.y + pixel * channels + channel, clamp(total, p.low, p.high), left)
+    activate_pixels(p.ending, p.y + first * channels, end - first, channels, p.header + channels)

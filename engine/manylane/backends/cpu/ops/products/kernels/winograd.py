@@ -22,9 +22,8 @@ from manylane.backends.cpu.ops.products.records import (
     NEAR_POINT,
     Ending,
     Levels,
-    Stages,
-    Sweep,
     Tiling,
+    WinogradStep,
 )
 from manylane.backends.cpu.vectors import (
     LANES,
@@ -167,50 +166,43 @@ def gather(size: int, in_bytes: bool) -> Entry:
 
 
 @kernel
-def convolve(
-    item: int,
-    scratch: Floats,
-    x: Pointer,
-    levels: Levels,
-    inputs: Floats,
-    weights: Pointer,
-    weights_group: int,
-    products: Floats,
-    header: Floats,
-    residual: Floats,
-    y: Pointer,
-    tiling: Tiling,
-    stages: Stages,
-    items: int,
-    shape: Sweep,
-    ending: Ending,
-    low: float,
-    high: float,
-) -> None:
+def convolve(item: int, scratch: Floats, p: WinogradStep) -> None:
     """Spreads a few tiles into `inputs`, or gathers them from `products`.
 
     Given neither, it does all three stages, and the tiles never leave the core's cache.
     """
-    first = item * tiling.tiles // items
-    count = (item + 1) * tiling.tiles // items - first
+    inputs, products, tiling, stages = p.inputs, p.products, p.tiling, p.stages
+    first = item * tiling.tiles // p.items
+    count = (item + 1) * tiling.tiles // p.items - first
     x_tile, y_tile = stages.positions * tiling.x_pitch, stages.positions * tiling.y_pitch
     spreads, gathers = not address(products), not address(inputs)
     inputs = scratch + tiling.x_pitch if gathers else inputs + first * x_tile
     products = inputs + count * x_tile if spreads else products + first * y_tile
     if spreads:
         for at in range(0, tiling.x_pitch, LANES):  # the zero of floats has no bits set
-            store(typed(scratch, np.int32) + at, splat((levels.zero ^ levels.flip) * 0x01010101))
+            store(
+                typed(scratch, np.int32) + at, splat((p.levels.zero ^ p.levels.flip) * 0x01010101)
+            )
         for tile in range(count):
             room = inputs + tile * x_tile
-            call_routine(stages.spread, x, scratch, levels, tiling, first + tile, room)
+            call_routine(stages.spread, p.x, scratch, p.levels, tiling, first + tile, room)
     for position in range(stages.positions if spreads and gathers else 0):
         call_routine(
-            shape.routine, inputs + position * tiling.x_pitch, 4 * x_tile, 0, 0, 0,
-            count, weights + position * weights_group, 0, shape,
+            p.shape.routine, inputs + position * tiling.x_pitch, 4 * x_tile, 0, 0, 0,
+            count, p.weights + position * p.weights_group, 0, p.shape,
             products + position * tiling.y_pitch, 0, Ending(0, 4), -np.inf, np.inf,
         )  # fmt: skip
     for tile in range(count if gathers else 0):
         sums = products + tile * y_tile
         call_routine(
-            stages.gather, sums, tiling, first + tile, header, residual, y, ending, low, high
+            stages.gather,
+            sums,
+            tiling,
+            first + tile,
+            p.header,
+            p.residual,
+            p.y,
+            p.ending,
+            p.low,
+            p.high,
         )

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from manylane.backends.cpu.ops.quantization.records import QuantizeStep, RangesStep, RowsStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
-    Pointer,
     clamp,
     convert,
     inline,
@@ -51,67 +51,52 @@ def _range(x: Floats, count: int) -> tuple[float, float]:
 
 
 @kernel
-def ranges(item: int, x: Floats, y: Floats, count: int, chunk: int) -> None:
-    y[2 * item], y[2 * item + 1] = _range(x + item * chunk, min(chunk, count - item * chunk))
+def ranges(item: int, p: RangesStep) -> None:
+    p.y[2 * item], p.y[2 * item + 1] = _range(
+        p.x + item * p.chunk, min(p.chunk, p.length - item * p.chunk)
+    )
 
 
 @kernel
-def quantize(
-    item: int,
-    x: Floats,
-    extremes: Floats,
-    extreme_count: int,
-    y: Pointer,
-    scale: Floats,
-    zero: Pointer,
-    count: int,
-    chunk: int,
-) -> None:
+def quantize(item: int, p: QuantizeStep) -> None:
     """DynamicQuantizeLinear, given the `ranges` of its parts."""
-    low, high = _range(extremes, extreme_count)
+    low, high = _range(p.extremes, p.extreme_count)
     step = (high - low) / np.float32(255) if high != low else np.float32(1)
     offset = clamp(round_even(splat(-low) / step), 0.0, 255.0)
     if item == 0:
-        scale[0], zero[0] = step, reduce_max(offset)
+        p.scale[0], p.zero[0] = step, reduce_max(offset)
     shift = convert(offset, np.int32)
-    start, end = item * chunk, min(count, (item + 1) * chunk)
+    start, end = item * p.chunk, min(p.length, (item + 1) * p.chunk)
     whole = end - (end - start) % (2 * LANES)
     for at in range(start, whole, 2 * LANES):
-        first = nearest_int(load(x + at) / step) + shift
-        second = nearest_int(load(x + at + LANES) / step) + shift
-        store(y + at, saturate(saturate(join(first, second), np.int16), np.uint8))
+        first = nearest_int(load(p.x + at) / step) + shift
+        second = nearest_int(load(p.x + at + LANES) / step) + shift
+        store(p.y + at, saturate(saturate(join(first, second), np.int16), np.uint8))
     for at in range(whole, end, LANES):
-        store(y + at, clamp(nearest_int(load(x + at, end - at) / step) + shift, 0, 255), end - at)
+        store(
+            p.y + at, clamp(nearest_int(load(p.x + at, end - at) / step) + shift, 0, 255), end - at
+        )
 
 
 @kernel
-def quantize_rows(
-    item: int,
-    x: Floats,
-    y: Pointer,
-    scales: Floats,
-    zeros: Pointer,
-    rows: int,
-    chunk: int,
-    length: int,
-    asymmetric: int,
-) -> None:
+def quantize_rows(item: int, p: RowsStep) -> None:
     """TFLite's dynamic range: int8, a scale for each row, and halves rounded away from zero."""
-    for row in range(item * chunk, min(rows, (item + 1) * chunk)):
-        source, target = x + row * length, typed(y, np.int8) + row * length
+    length = p.length
+    for row in range(item * p.chunk, min(p.rows, (item + 1) * p.chunk)):
+        source, target = p.x + row * length, typed(p.y, np.int8) + row * length
         least, greatest = _range(source, length)
         low, high = float(np.float64(least)), float(np.float64(greatest))
-        step, offset = (high - low) / 255 if asymmetric else max(high, -low) / 127, 0
+        step, offset = (high - low) / 255 if p.asymmetric else max(high, -low) / 127, 0
         if not step > 0:
             step = 1.0
-        elif asymmetric:
+        elif p.asymmetric:
             exact = -128 - low / step
             offset = int(exact + (0.5 if exact > 0 else -0.5))
-        scales[row], zeros[row] = step, offset
+        p.scales[row], p.zeros[row] = step, offset
         for at in range(0, length, LANES):
             positions = load(source + at, length - at) * np.float32(1 / step) + offset
             nearest = round_even(positions)
             is_half = magnitude(positions - nearest) == 0.5
             rounded = where(is_half, positions + with_sign(0.5, positions), nearest)
-            whole = nearest_int(clamp(rounded, -128 if asymmetric else -127, 127))
+            whole = nearest_int(clamp(rounded, -128 if p.asymmetric else -127, 127))
             store(target + at, whole, length - at)

@@ -11,6 +11,7 @@ from manylane.backends.cpu.ops.recurrent.records import (
     MOVES_PER_STEP,
     RESET,
     STATE_ROWS,
+    RecurrentStep,
     Sequences,
     rows_at_once,
 )
@@ -80,37 +81,20 @@ def recur(cell: str, activation: str) -> Entry:
     recall_early = _recaller(gates, 0, late) if late else recall
 
     @kernel
-    def run_moves(
-        item: int,
-        lap: int,
-        scratch: Pointer,
-        driven: Floats,
-        weights: Floats,
-        extras: Floats,
-        lengths: Pointer,
-        initial_h: Floats,
-        initial_c: Floats,
-        states: Floats,
-        y: Floats,
-        final_h: Floats,
-        final_c: Floats,
-        clip: float,
-        cell_clip: float,
-        shape: Sequences,
-        span: int,
-    ) -> int:
-        first, end = lap * span, min((lap + 1) * span, 1 + shape.steps * moves)
+    def run_moves(item: int, lap: int, scratch: Pointer, p: RecurrentStep) -> int:
+        shape = p.shape
+        first, end = lap * p.span, min((lap + 1) * p.span, 1 + shape.steps * moves)
         share, sums = _find_share(item, shape), typed(scratch, np.float32)
-        options, padded = Options(clip, cell_clip, shape.input_forget), shape.blocks * LANES
-        own = states + (share.side * shape.batch + share.row) * STATE_ROWS * padded
+        options, padded = Options(p.clip, p.cell_clip, shape.input_forget), shape.blocks * LANES
+        own = p.states + (share.side * shape.batch + share.row) * STATE_ROWS * padded
         first_block = share.side * shape.blocks + share.block
-        panels = weights + first_block * shape.hidden * gates * LANES
+        panels = p.weights + first_block * shape.hidden * gates * LANES
         if first == 0:
             for row in range(share.row, share.row + share.rows):
-                if not 0 <= _length(lengths, row, shape) <= shape.steps:
-                    return fault(_length(lengths, row, shape))
-            _take_in(own, initial_h, share, shape)
-            _take_in(own + KEPT * padded, initial_c, share, shape)
+                if not 0 <= _length(p.lengths, row, shape) <= shape.steps:
+                    return fault(_length(p.lengths, row, shape))
+            _take_in(own, p.initial_h, share, shape)
+            _take_in(own + KEPT * padded, p.initial_c, share, shape)
         for move in range(max(first, 1), end):
             step, part = divmod(move - 1, moves)
             time = shape.steps - 1 - step if share.side or shape.reverse else step
@@ -129,9 +113,11 @@ def recur(cell: str, activation: str) -> Entry:
                     unit = (share.block + offset) * LANES
                     state = own + index * STATE_ROWS * padded + unit
                     block = Block(
-                        driven + (place * shape.blocks * LANES + unit) * gates,
+                        p.driven + (place * shape.blocks * LANES + unit) * gates,
                         sums + (index * share.blocks + offset) * gates * LANES,
-                        extras + (first_block + offset) * 3 * LANES if address(extras) else extras,
+                        p.extras + (first_block + offset) * 3 * LANES
+                        if address(p.extras)
+                        else p.extras,
                         state + KEPT * padded,
                         state + RESET * padded,
                     )
@@ -139,13 +125,13 @@ def recur(cell: str, activation: str) -> Entry:
                     if is_early:
                         _gru_start(block, h, options)
                         continue
-                    if time < _length(lengths, row, shape):
+                    if time < _length(p.lengths, row, shape):
                         h = shown = advance(block, h, options)
                     store(state + after, h)
-                    store(y + output * shape.hidden + unit, shown, shape.hidden - unit)
+                    store(p.y + output * shape.hidden + unit, shown, shape.hidden - unit)
         if end == 1 + shape.steps * moves:
-            _hand_out(final_h, own + shape.steps % 2 * padded, share, shape)
-            _hand_out(final_c, own + KEPT * padded, share, shape)
+            _hand_out(p.final_h, own + shape.steps % 2 * padded, share, shape)
+            _hand_out(p.final_c, own + KEPT * padded, share, shape)
         return 0
 
     return run_moves

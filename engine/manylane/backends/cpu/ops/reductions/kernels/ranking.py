@@ -7,6 +7,7 @@ to sort the heap; each lap makes `span` of those moves.
 
 import numpy as np
 
+from manylane.backends.cpu.ops.reductions.records import TopKStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -23,36 +24,25 @@ INFINITY_BITS = 0x7F800000
 
 
 @kernel
-def top_k(
-    item: int,
-    lap: int,
-    x: Floats,
-    values: Floats,
-    indices: Ints,
-    rows: int,
-    chunk: int,
-    length: int,
-    k: int,
-    largest: int,
-    span: int,
-) -> None:
-    first, end = lap * span, min((lap + 1) * span, length + k)
-    for row in range(item * chunk, min(rows, (item + 1) * chunk)):
-        source, heap = x + row * length, indices + row * k
+def top_k(item: int, lap: int, p: TopKStep) -> None:
+    length, k = p.length, p.k
+    first, end = lap * p.span, min((lap + 1) * p.span, length + k)
+    for row in range(item * p.chunk, min(p.rows, (item + 1) * p.chunk)):
+        source, heap = p.x + row * length, p.indices + row * k
         for at in range(first, min(end, k)):
-            _push(heap, at, _entry(source, at, largest))
+            _push(heap, at, _entry(source, at, p.largest))
         at, stop = max(first, k), min(end, length)
         while at < stop:
-            if at + LANES > stop or _may_enter(source + at, source[_index(heap[0])], largest):
+            if at + LANES > stop or _may_enter(source + at, source[_index(heap[0])], p.largest):
                 for index in range(at, min(at + LANES, stop)):
-                    entry = _entry(source, index, largest)
+                    entry = _entry(source, index, p.largest)
                     if entry > heap[0]:
                         _replace_worst(heap, k, entry)
             at += LANES
         for move in range(max(first, length), end):
             size, worst = length + k - 1 - move, _index(heap[0])
             _replace_worst(heap, size, heap[size])
-            heap[size], values[row * k + size] = worst, source[worst]
+            heap[size], p.values[row * k + size] = worst, source[worst]
 
 
 @inline

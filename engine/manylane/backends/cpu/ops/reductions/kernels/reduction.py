@@ -12,11 +12,10 @@ import numpy as np
 from manylane.backends.cpu.ops.elementwise.kernels.formulas import formula
 from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
 from manylane.backends.cpu.ops.movement.records import Tiles
-from manylane.backends.cpu.ops.reductions.records import Middle
+from manylane.backends.cpu.ops.reductions.records import FoldStep, Middle
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
-    Pointer,
     Vector,
     convert,
     first_lanes,
@@ -101,27 +100,20 @@ def fold(operation: str, prologue: str, source: str, total: str, result: str) ->
             store(y + row, total)
 
     @kernel
-    def fold(
-        item: int,
-        x: Pointer,
-        y: Pointer,
-        neutral: Pointer,
-        middle: Middle,
-        tiles: Tiles,
-        axes: Ints,
-    ) -> None:
-        corner, start = local(item, 3), splat(typed(neutral, total_type)[0])
-        totals, inner = local(start, STREAMS), middle.inner
+    def fold(item: int, p: FoldStep) -> None:
+        tiles = p.tiles
+        corner, start = local(item, 3), splat(typed(p.neutral, total_type)[0])
+        totals, inner = local(start, STREAMS), p.middle.inner
         for tile in item_range(item, tiles.chunk, tiles.total):
-            rows, length = locate(tiles, axes, tile, corner, 3)
-            first, target, width = place(middle, tiles, corner)
-            results = typed(y, result_type) + target
+            rows, length = locate(tiles, tile, corner, 3)
+            first, target, width = place(p.middle, tiles, corner)
+            results = typed(p.y, result_type) + target
             if inner == 1 and length < LANES <= rows:
-                across_rows(results, typed(x, source_type) + first, rows, length, start)
+                across_rows(results, typed(p.x, source_type) + first, rows, length, start)
                 continue
             for row in range(rows):
                 at = first + row * tiles.columns * inner
-                values, readable = typed(x, source_type) + at, middle.elements - at
+                values, readable = typed(p.x, source_type) + at, p.middle.elements - at
                 if inner == 1:
                     results[row] = along_row(values, length, readable, start)
                     continue

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
-from manylane.backends.cpu.ops.movement.records import Tiles
 from manylane.backends.cpu.ops.reductions.kernels.reduction import place
-from manylane.backends.cpu.ops.reductions.records import Middle
+from manylane.backends.cpu.ops.reductions.records import SearchStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
-    Pointer,
     Vector,
     address,
     copy_bytes,
@@ -124,34 +122,25 @@ def extreme(dtype: str, smallest: bool, last: bool) -> Entry:
         return found
 
     @kernel
-    def extreme(
-        item: int,
-        x: Pointer,
-        y: Ints,
-        winners: Pointer,
-        origins: Ints,
-        middle: Middle,
-        tiles: Tiles,
-        axes: Ints,
-    ) -> None:
-        corner, values, inner = local(item, 3), typed(x, element), middle.inner
-        for tile in item_range(item, tiles.chunk, tiles.total):
-            rows, length = locate(tiles, axes, tile, corner, 3)
-            first, target, width = place(middle, tiles, corner)
+    def extreme(item: int, p: SearchStep) -> None:
+        corner, values, inner = local(item, 3), typed(p.x, element), p.middle.inner
+        for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+            rows, length = locate(p.tiles, tile, corner, 3)
+            first, target, width = place(p.middle, p.tiles, corner)
             if inner == 1:
-                in_rows(y + target, values + first, rows, length, middle.elements - first)
+                in_rows(p.y + target, values + first, rows, length, p.middle.elements - first)
             else:
                 for row in range(rows):
                     for column in range(0, width, LANES):
                         at, done = first + row * length * inner + column, row * width + column
-                        found = in_columns(values + at, length, inner, middle.elements - at)
-                        store(y + (target + done), found, rows * width - done)
-            for done in range(rows * width if address(winners) or address(origins) else 0):
+                        found = in_columns(values + at, length, inner, p.middle.elements - at)
+                        store(p.y + (target + done), found, rows * width - done)
+            for done in range(rows * width if address(p.winners) or address(p.origins) else 0):
                 row, column = divmod(done, width)
-                position = y[target + done]
+                position = p.y[target + done]
                 at = first + (row * length + position) * inner + column
-                y[target + done] = origins[at] if address(origins) else corner[1] + position
-                if address(winners):
-                    typed(winners, element)[target + done] = values[at]
+                p.y[target + done] = p.origins[at] if address(p.origins) else corner[1] + position
+                if address(p.winners):
+                    typed(p.winners, element)[target + done] = values[at]
 
     return extreme

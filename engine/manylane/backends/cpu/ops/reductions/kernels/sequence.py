@@ -3,11 +3,9 @@
 import numpy as np
 
 from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
-from manylane.backends.cpu.ops.movement.records import Tiles
+from manylane.backends.cpu.ops.reductions.records import CumSumStep, RangeStep
 from manylane.backends.cpu.vectors import (
     LANES,
-    Ints,
-    Pointer,
     kernel,
     load,
     local,
@@ -24,10 +22,10 @@ def arithmetic(dtype: str) -> Entry:
     wide = np.float64 if np.dtype(dtype).kind == "f" else np.int64
 
     @kernel
-    def arithmetic(item: int, terms: Pointer, y: Pointer, count: int, chunk: int) -> None:
-        first, difference = typed(terms, wide)[0], typed(terms, wide)[1]
-        for at in item_range(item, chunk, count):
-            typed(y, element)[at] = first + at * difference
+    def arithmetic(item: int, p: RangeStep) -> None:
+        first, difference = typed(p.terms, wide)[0], typed(p.terms, wide)[1]
+        for at in item_range(item, p.chunk, p.length):
+            typed(p.y, element)[at] = first + at * difference
 
     return arithmetic
 
@@ -41,39 +39,29 @@ def running_sum(dtype: str) -> Entry:
     element = getattr(np, dtype)
 
     @kernel
-    def running_sum(
-        item: int,
-        lap: int,
-        x: Pointer,
-        y: Pointer,
-        origin: int,
-        stride: int,
-        length: int,
-        span: int,
-        exclusive: int,
-        down: int,
-        tiles: Tiles,
-        axes: Ints,
-    ) -> None:
-        first, last = lap * span, min((lap + 1) * span, length)
+    def running_sum(item: int, lap: int, p: CumSumStep) -> None:
+        stride = p.stride
+        first, last = lap * p.span, min((lap + 1) * p.span, p.length)
         offset, zero = local(item, 1), element(0)
-        for tile in item_range(item, tiles.chunk, tiles.total):
-            rows, width = locate(tiles, axes, tile, offset, 1)
+        for tile in item_range(item, p.tiles.chunk, p.tiles.total):
+            rows, width = locate(p.tiles, tile, offset, 1)
             for row in range(rows):
-                start = offset[0] + origin + row * down
-                terms, sums = typed(x, element) + start, typed(y, element) + start
+                start = offset[0] + p.origin + row * p.down
+                terms, sums = typed(p.x, element) + start, typed(p.y, element) + start
                 whole = width - width % LANES
                 for position in range(first, last if whole else first):
                     for at in range(position * stride, position * stride + whole, LANES):
                         totals = load(sums + (at - stride)) if position else splat(zero)
-                        if position >= exclusive:
-                            totals += load(terms + (at - exclusive * stride))
+                        if position >= p.exclusive:
+                            totals += load(terms + (at - p.exclusive * stride))
                         store(sums + at, totals)
                 for column in range(whole, width):
                     total = sums[column + (first - 1) * stride] if first else zero
                     for position in range(first, last):
-                        if position >= exclusive:
-                            total = element(total + terms[column + (position - exclusive) * stride])
+                        if position >= p.exclusive:
+                            total = element(
+                                total + terms[column + (position - p.exclusive) * stride]
+                            )
                         sums[column + position * stride] = total
 
     return running_sum
