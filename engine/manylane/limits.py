@@ -26,6 +26,8 @@ MAX_SPILL_BYTES = 64 << 30
 MAX_KERNEL_CACHE_BYTES = 256 << 20
 MAX_NETWORK_CACHE_BYTES = 32 << 30
 """The entries in one folder. The least recently used make room for new ones."""
+MAX_TEMPLATE_BYTES = 64 << 20
+"""What a runtime keeps of its compilations, for models of the same structure."""
 MAX_SEQUENCE_LENGTH = 1 << 20
 """The tensors in one sequence. Together they count as one against `MAX_TENSOR_BYTES`."""
 MAX_REQUEST_TENSORS = 4096

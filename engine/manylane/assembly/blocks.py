@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from manylane.assembly.details import describe
 from manylane.assembly.partition import Stretch, originals, partition
@@ -15,12 +15,11 @@ from manylane.backends.interface import Backend, Workload
 from manylane.backends.native.operands import Operand, known, weight
 from manylane.backends.native.workload import NativeBackend, NativeWorkload
 from manylane.backends.third_party import create_workload, is_built_in
+from manylane.derivations import Keep
 from manylane.errors import ModelError
 from manylane.executable import Block, Call, Executable, Segment, Stage
 from manylane.faults import blame
 from manylane.graph import Array, Graph, Layer, LayerInfo, Tensor, subgraphs
-
-Keep: TypeAlias = Callable[[Array], Array]
 
 _SMALLEST_WEIGHT = 256
 """In bytes. Smaller constants are copied into each tape."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from manylane.backends.native.operands import Buffer, Operand
 from manylane.backends.native.tape import Tape
+from manylane.derivations import derivation
 from manylane.executable import Blueprint, Message, Output, layout
 from manylane.graph import Array
 from manylane.tracing import Word, maximum
@@ -118,7 +119,7 @@ def draw_up(
         checks=np.array([register(check.condition) for check in trace.checks], np.int32),
         buffers=_table(buffers, layout.BUFFER_FIELDS),
         neighbours=np.array(neighbours, np.int32),
-        words=np.array([*map(_bits, tape.words)], np.int64),
+        words=_carrying(np.array([*map(_bits, tape.words)], np.int64), tape.carried),
         patches=_table(patches, layout.PATCH_FIELDS),
         pointers=_table(pointers, layout.POINTER_FIELDS),
         steps=_table(steps, layout.STEP_FIELDS),
@@ -133,6 +134,16 @@ def draw_up(
         costs=_table([(layer, register(a), register(b)) for layer, a, b in costs], 3),
         parallel=register(parallel),
     )
+
+
+@derivation
+def _carrying(words: Array, constants: dict[int, Array | np.int64]) -> Array:
+    words = words.copy()
+    for start, constant in constants.items():
+        words[start:].view(np.uint8)[: constant.nbytes] = np.frombuffer(
+            constant.tobytes(), np.uint8
+        )
+    return words
 
 
 def _neighbours(lives: dict[Buffer, list[int]]) -> dict[Buffer, list[Buffer]]:

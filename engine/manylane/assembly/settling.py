@@ -14,7 +14,7 @@ from manylane.backends.native.operands import Operand, computed, known
 from manylane.backends.native.workload import checked_shapes
 from manylane.graph import Array, DType, Layer
 from manylane.graph.dims import substitute
-from manylane.operators import OPERATORS, compute
+from manylane.operators import evaluate
 from manylane.operators.arithmetic.reductions import reduction_axes
 from manylane.operators.symbolic import move, objects
 from manylane.operators.traits import MOVES, REPEATERS
@@ -45,12 +45,12 @@ def settle(
         is_small = all(math.prod(shape) <= _MOST_ELEMENTS for shape in shapes)
         is_exact = _TYPES.issuperset(x.name for x in (dtype, *[x.dtype for x in given]))
         if is_small and is_exact and not (op == "Mod" and dtype.kind == "f"):
-            return [computed(each, dtype) for each in _evaluate(op, attributes, dtype, inputs)]
+            return [computed(each, dtype) for each in _on_words(op, attributes, dtype, inputs)]
     values = [x.array if x else None for x in inputs]
-    return [known(result) for result in compute(OPERATORS[op], values, attributes)]
+    return [known(result) for result in evaluate(op, values, attributes)]
 
 
-def _evaluate(
+def _on_words(
     op: str, attributes: Mapping[str, Any], dtype: DType, inputs: Sequence[Any]
 ) -> list[Array]:
     if op in MOVES:

@@ -42,10 +42,11 @@ def _of_onnx(data: bytes) -> Outline:
 
 
 def _of_tflite(data: bytes) -> Outline:
+    from manylane.formats.tflite.flatbuffer import Flatbuffer
     from manylane.formats.tflite.model import Model, pick
     from manylane.formats.tflite.tensors import declare
 
-    graph = pick(Model(data).subgraphs, 0, "subgraph")
+    graph = pick(Model(Flatbuffer(data)).subgraphs, 0, "subgraph")
 
     def infos(indices: tuple[int, ...]) -> list[TensorInfo]:
         tensors = (declare(pick(graph.tensors, index, "tensor"), index) for index in indices)

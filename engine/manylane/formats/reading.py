@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from manylane.errors import ModelError, UsageError
+from manylane.errors import ManylaneError, ModelError, UsageError
 from manylane.faults import locating
 from manylane.formats.copying import copy_graph
+from manylane.formats.structure import Parsed, Structure
 from manylane.graph import Graph
 from manylane.profiling.profiler import Profiler
 from manylane.sources import Fetched, Source, fetch
@@ -21,7 +22,25 @@ def read_model(source: Source | Fetched, *, signature: str | None = None) -> Gra
     return graph
 
 
+def structure_of(model: Fetched) -> Structure | None:
+    """None for what is not a sound file. Reading it tells what is wrong."""
+    if not isinstance(model.content, bytes):
+        return None
+    try:
+        if model.is_tflite:
+            from manylane.formats.tflite.splitting import split_tflite
+
+            return split_tflite(model.content)
+        from manylane.formats.onnx.splitting import split_onnx
+
+        return split_onnx(model.content, model.read_external)
+    except ManylaneError:
+        return None
+
+
 def _read(model: Fetched, signature: str | None) -> Graph:
+    if isinstance(model, Parsed):
+        return model.read(signature)
     content = model.content
     if model.is_tflite and isinstance(content, bytes):
         from manylane.formats.tflite import read_tflite

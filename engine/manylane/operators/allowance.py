@@ -9,7 +9,7 @@ from manylane.errors import ModelError
 from manylane.faults import blame
 from manylane.graph import Layer, Tensor, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES, MAX_FOLDED_OPERATIONS, MAX_TENSOR_BYTES
-from manylane.operators.application import compute
+from manylane.operators.application import evaluate
 from manylane.operators.definition import OPERATORS
 from manylane.operators.traits import DECODERS, WINDOWED
 
@@ -45,7 +45,7 @@ class Allowance:
         self._operations -= operations
         values = [None if tensor is None else tensor.value for tensor in layer.inputs]
         with blame(layer, ModelError):
-            results = compute(OPERATORS[layer.op], values, layer.attributes)[: len(layer.outputs)]
+            results = evaluate(layer.op, values, layer.attributes)[: len(layer.outputs)]
             if len(results) < len(layer.outputs):
                 raise ModelError(f"it has {len(layer.outputs)} outputs, and gives {len(results)}")
         constants = [

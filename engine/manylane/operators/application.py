@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from manylane.derivations import derivation
 from manylane.errors import ModelError
 from manylane.faults import blame
-from manylane.graph import Dim, Layer, Shape, Tensor, Unknown, Value, dims
+from manylane.graph import Array, Dim, Layer, Shape, Tensor, Unknown, Value, dims
 from manylane.limits import MAX_RANK, MAX_TENSOR_BYTES
 from manylane.operators.definition import OPERATORS, Operator
 
@@ -121,6 +122,12 @@ def compute(definition: Operator, values: Sequence[Value], attributes: Mapping[s
         results = definition.compute(*map(_with_plain_truth, values), **attributes)
     results = results if isinstance(results, tuple) else (results,)
     return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+
+
+@derivation
+def evaluate(op: str, values: Sequence[Value], attributes: Mapping[str, Any]) -> list[Array]:
+    """`compute` for constants, at load."""
+    return compute(OPERATORS[op], values, attributes)
 
 
 def _with_plain_truth(value: Value) -> Value:

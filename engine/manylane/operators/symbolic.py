@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from manylane.graph import Array, Dim, DType, Layer, Tensor, Unknown, dims
-from manylane.operators.application import compute
+from manylane.operators.application import evaluate
 from manylane.operators.definition import OPERATORS
 from manylane.operators.traits import MOVES
 
@@ -83,7 +83,7 @@ def move(
         values.append(len(table) + np.arange(elements.size).reshape(elements.shape))
         table += elements.flat
     values += [None if x is None else x.array for x in inputs[count:]]
-    positions = compute(definition, values, attributes)
+    positions = evaluate(op, values, attributes)
     return [objects([table[at] for at in each.flat], each.shape) for each in positions]
 
 

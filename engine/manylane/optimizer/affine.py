@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manylane.derivations import as_array
 from manylane.graph import Array, Graph, Layer, Tensor, Unknown
 from manylane.optimizer.axes import axis_of, channel_axis
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule
@@ -70,7 +71,7 @@ def _as_affine(layer: Layer) -> _Affine | None:
         return None
     amount = other.value
     if layer.op in ("Div", "Sub"):
-        amount = np.asarray(1 / amount if layer.op == "Div" else -amount)
+        amount = as_array(1 / amount if layer.op == "Div" else -amount)
     return _Affine(x, amount, layer.op in ("Div", "Mul")) if np.isfinite(amount).all() else None
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from manylane.graph import Dim, Graph, Layer, Tensor, dims
+from manylane.derivations import derivation
+from manylane.graph import Array, Dim, Graph, Layer, Tensor, dims
 from manylane.operators import OPERATORS
 from manylane.operators.traits import RESHAPES
 from manylane.optimizer.axes import axis_of, padding, permutation
@@ -17,6 +18,7 @@ from manylane.optimizer.shapes import reshaped, to_dimensions
 
 _SMALL_BYTES = 1024
 """Constants up to this size count as the same if their contents are."""
+_MOST_COMPARED = 16
 
 
 def clean_up(graph: Graph) -> bool:
@@ -39,24 +41,37 @@ class Duplicates:
     """A change that merges layers which compute the same thing."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, Layer] = {}
+        self._seen: dict[Hashable, list[Layer]] = {}
 
     def __call__(self, rewriter: Rewriter, layer: Layer) -> Replacement:
         if not OPERATORS[layer.op].pure:
             return None
         attributes = tuple(map(_attribute_key, layer.attributes.values()))
         key = (layer.op, len(layer.outputs), attributes, *map(_tensor_key, layer.inputs))
-        earlier = self._seen.get(key)
-        if earlier and rewriter.producer(earlier.output):
-            return earlier.outputs
-        self._seen[key] = layer
+        alike = self._seen.setdefault(key, [])
+        for earlier in alike[-_MOST_COMPARED:]:
+            if rewriter.producer(earlier.output) and all(map(_same, earlier.inputs, layer.inputs)):
+                return earlier.outputs
+        alike.append(layer)
         return None
 
 
 def _tensor_key(tensor: Tensor | None) -> Hashable:
     if tensor is None or tensor.value is None or tensor.value.nbytes > _SMALL_BYTES:
         return tensor
-    return _attribute_key(tensor.value)
+    # What may be weights is compared in pairs, so that a template needs to know only the outcome.
+    is_weight = tensor.dtype != np.int64 and not tensor.dtype.hasobject
+    return (tensor.dtype, tensor.value.shape) if is_weight else _attribute_key(tensor.value)
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    """For tensors of one key."""
+    return a is b or bool(a and b and _same_bits(a.array, b.array))
+
+
+@derivation
+def _same_bits(a: Array, b: Array) -> bool:
+    return a.tobytes() == b.tobytes()
 
 
 def _attribute_key(value: Any) -> Hashable:
@@ -93,7 +108,7 @@ def _to_same_type(_: Rewriter, layer: Layer) -> Replacement:
 
 @rule(RESHAPES, "Div", "Expand", "Mul", "Slice", "Tile")
 def _to_same_shape(_: Rewriter, layer: Layer) -> Replacement:
-    if layer.op in ("Div", "Mul") and scalar(layer.input(1)) != 1:
+    if layer.op in ("Div", "Mul") and not ((by := layer.operand(1).array).size == 1 and by == 1):
         return None
     if layer.op == "Slice" and (steps := layer.input(4)) and (steps.array != 1).any():
         return None

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from manylane.derivations import derivation
 from manylane.graph import Array, Graph, Layer, Tensor, expanded, subgraphs
 from manylane.operators.arguments import is_float
 from manylane.operators.traits import (
@@ -107,6 +108,7 @@ def _gives_noise(layer: Layer, noisy: set[Tensor]) -> bool:
     return bool(data) and (any if layer.op in MIXING else all)(x in noisy for x in data)
 
 
+@derivation
 def _is_trained(weights: Array) -> bool:
     """Filters that people write have few different values, or only round ones."""
     step = weights.size // _SAMPLE | 1

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from manylane.derivations import as_array
 from manylane.errors import ModelError
 from manylane.faults import locating
 from manylane.graph import Dim, Graph, Layer, Lineage, Tensor, Unknown, dims
@@ -256,7 +257,7 @@ def merged_sources(layers: Iterable[Layer]) -> tuple[str, ...]:
 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
-    return Tensor.constant(np.asarray(value, dtype), name)
+    return Tensor.constant(as_array(value, dtype), name)
 
 
 def integers(values: Iterable[Any]) -> Tensor:

@@ -22,6 +22,7 @@ from manylane.runtime.pages import trim_heap
 from manylane.runtime.ports import Ports
 from manylane.runtime.weights import Weights, WeightStore
 from manylane.sources import Fetched, Located, digest, fetch, locate
+from manylane.templates import Templates
 from manylane.vm import Program
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Library:
     def __init__(self, store: WeightStore, cache_folder: Path | None) -> None:
         self._store = store
         self._cache = None if cache_folder is None else NetworkCache(cache_folder)
+        self._templates = Templates()
         self._lock = threading.RLock()
         self._shared: dict[str | None, dict[Weights, Model]] = {}
 
@@ -107,7 +109,10 @@ class Library:
                 fetched = replace(fetched, read_external=partial(_read_and_note, read, files))
         with self._released_on_error(Weights()) as weights:
             keep = partial(self._store.keep, weights)
-            assembly, fallbacks, is_ours = compile_model(fetched, properties, keep, profiler)
+            compile_ = partial(compile_model, properties=properties)
+            options = key and _key(b"", properties, None)
+            compiled = self._templates.compile(compile_, fetched, options, keep, profiler)
+            assembly, fallbacks, is_ours = compiled
             del fetched
             listing, key = key, _with_files(key, files) if key and is_ours else None
             if cache and key and listing and not assembly.tracers:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manylane.derivations import as_array
 from manylane.executable.layout import WEIGHT
 from manylane.graph import Array, DType, Tensor
 from manylane.tracing import is_word, no, require, surely
@@ -82,7 +83,7 @@ class Operand(Tensor):
 
 def known(value: Any, name: str = "") -> Operand:
     """A small array that is known at load."""
-    return _holding(CONSTANT, np.asarray(value, order="C"), name)
+    return _holding(CONSTANT, as_array(value, order="C"), name)
 
 
 def weight(value: Array, name: str = "") -> Operand:

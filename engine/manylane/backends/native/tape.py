@@ -14,7 +14,7 @@ import numpy as np
 from manylane.backends.native.operands import CONSTANT, Buffer, Operand
 from manylane.errors import InternalError, ModelError
 from manylane.executable.layout import ARENA, KERNEL, MAX_ITEMS, OFFSET_BITS, TAPE_BASE
-from manylane.graph import DType
+from manylane.graph import Array, DType
 from manylane.limits import MAX_PLAN_STEPS, MAX_RANK, MAX_TENSOR_BYTES
 from manylane.tracing import (
     Trace,
@@ -74,13 +74,15 @@ class Step(NamedTuple):
 class Tape:
     """Lifetimes come from use: a buffer lives from the first step that names it to the last.
 
-    Whatever is a `Word` is zero in `words`, and has a patch. `layout` describes the rows.
+    Whatever is a `Word` is zero in `words`, and has a patch. The words of small constants are zero
+    too, and `carried` has those by their position. `layout` describes the rows.
     """
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.layer = trace, 0
         self.steps: list[Step] = []
         self.words: list[int] = []
+        self.carried: dict[int, Array | np.int64] = {}
         self.patches: list[tuple[bool, int, Any, int]] = []
         self.pointers: list[tuple[bool, int, int, Buffer]] = []
         self.lives: dict[Buffer, list[int]] = {}
@@ -162,6 +164,8 @@ class Tape:
             self.patches.append((active, 8 * position, value, 8))
         elif isinstance(value, float):
             self.words[position] = struct.unpack("q", struct.pack("d", value))[0]
+        elif isinstance(value, np.int64):  # which may be made of weights
+            self.carried[position] = value
         elif isinstance(value, int | np.integer | np.bool_):
             self.words[position] = int(value)
         elif isinstance(value, tuple | list):
@@ -194,6 +198,7 @@ class Tape:
         """Where a constant is among the words."""
         if buffer not in self._constants:
             start = self._constants[buffer] = len(self.words)
+            self.words += [0] * ceil_div(buffer.size, 8)
             array = buffer.content
             if isinstance(array, tuple):
                 elements, dtype = array
@@ -203,8 +208,7 @@ class Tape:
                         bits = single_bits(word) if dtype == np.float32 else word
                         position = 8 * start + at * dtype.itemsize
                         self.patches.append((True, position, bits, dtype.itemsize))
-            padded = array.tobytes() + bytes(-buffer.size % 8)
-            self.words += np.frombuffer(padded, np.int64).tolist()
+            self.carried[start] = array
         return self._constants[buffer]
 
 

@@ -22,12 +22,15 @@ _SMALL_FILE = 128 << 10
 
 
 def read_onnx(data: bytes, origin: str, read_external: Callable[[str], bytes] | None) -> Graph:
-    proto = parse(data, origin)
+    return import_model(parse(data, origin), Decoder(data, read_external))
+
+
+def import_model(proto: ModelProto, decoder: Decoder) -> Graph:
     opsets, functions = read_opsets(proto.opset_import), Functions(proto.functions)
     survey(proto.graph.node, opsets, functions)
-    scope = Scope(Model(Decoder(data, read_external), functions), opsets)
+    scope = Scope(Model(decoder, functions), opsets)
     graph = scope.import_graph(proto.graph, declared_inputs(proto.graph))
-    graph.metadata = {str(each.key): _as_bytes(each.value) for each in proto.metadata_props}
+    graph.metadata = metadata_of(proto)
     for output in proto.graph.output:
         declared = output.type.tensor_type.shape.dim
         graph.labels[str(output.name)] = tuple(str(dim.dim_param) or None for dim in declared)
@@ -66,6 +69,10 @@ def declared_inputs(graph: GraphProto) -> list[Tensor]:
             with blame(f"input {each.name!r}", ModelError):
                 inputs.append(declared_tensor(str(each.name), each.type))
     return inputs
+
+
+def metadata_of(proto: ModelProto) -> dict[str, bytes]:
+    return {str(each.key): _as_bytes(each.value) for each in proto.metadata_props}
 
 
 def _as_bytes(text: str | bytes) -> bytes:

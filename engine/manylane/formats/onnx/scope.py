@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
+from manylane.derivations import as_array
 from manylane.errors import ModelError
 from manylane.faults import blame, locating
 from manylane.formats.onnx.catalogue import (
@@ -155,7 +156,7 @@ class Scope:
             raise ModelError(f"Constant {proto.name!r}: it must have one attribute and one output")
         ((key, value),) = attributes.items()
         dtype = _CONSTANT_TYPES.get(key.removeprefix("value_").removesuffix("s"))
-        return Tensor.constant(np.asarray(value, dtype), self.prefix + str(proto.output[0]))
+        return Tensor.constant(as_array(value, dtype), self.prefix + str(proto.output[0]))
 
     def _inline(
         self, function: FunctionProto, call: NodeProto, name: str, inputs: list[Tensor | None]

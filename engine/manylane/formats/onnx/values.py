@@ -69,16 +69,27 @@ def _kind_and_element(declared: TypeProto) -> tuple[Kind, int]:
 
 
 class Decoder:
-    """Decodes the tensors of one model. Large ones are read-only views of its files' bytes."""
+    """Decodes the tensors of one model. Large ones are read-only views of its files' bytes.
 
-    def __init__(self, data: bytes, read_external: Callable[[str], bytes] | None) -> None:
-        self._data = memoryview(data)
+    `given` has values for some tensors and attributes, by the `id` of their message.
+    """
+
+    def __init__(
+        self,
+        data: bytes,
+        read_external: Callable[[str], bytes] | None,
+        given: Mapping[int, Array] | None = None,
+    ) -> None:
+        self._data, self._given = memoryview(data), given or {}
+        self.untaken = set(self._given)
         self._read_external = read_external
         self._files: dict[str, memoryview] = {}
         self._densified_bytes = 0
 
     def attribute(self, attribute: AttributeProto) -> Any:
         """Graphs and types stay as they are, since only their operator knows what they mean."""
+        if id(attribute) in self._given:
+            return self._take(attribute)
         match attribute.type:
             case AttributeProto.INT if attribute.name in TYPE_ATTRIBUTES:  # 0 is "not given"
                 return element_type(attribute.i) if attribute.i else None
@@ -105,6 +116,8 @@ class Decoder:
         raise ModelError(f"attribute {attribute.name!r} has a type that no operator takes")
 
     def tensor(self, proto: TensorProto) -> Array:
+        if id(proto) in self._given:
+            return self._take(proto)
         dtype, shape = element_type(proto.data_type), tuple(proto.dims)
         check_size(shape, dtype.itemsize)
         count = math.prod(shape)
@@ -139,6 +152,10 @@ class Decoder:
             raise ModelError("a sparse tensor's indices do not match its values")
         dense.reshape(bounds)[tuple(places.T)] = values.ravel()
         return dense
+
+    def _take(self, message: object) -> Array:
+        self.untaken.discard(id(message))
+        return self._given[id(message)]
 
     def _external(self, proto: TensorProto, needed: int) -> memoryview:
         # Protobuf gives bytes for a name that is not UTF-8.

@@ -13,6 +13,7 @@ from manylane.formats.tflite import (  # noqa: F401
     slices,
     spatial,
 )
+from manylane.formats.tflite.flatbuffer import Flatbuffer
 from manylane.formats.tflite.model import Model
 from manylane.formats.tflite.translator import Translator
 from manylane.graph import Graph
@@ -22,7 +23,7 @@ __all__ = ["read_tflite"]
 
 def read_tflite(data: bytes | memoryview, signature: str | None = None) -> Graph:
     """The graph of a signature, by default the first subgraph. Its weights are views of `data`."""
-    model = Model(data)
+    model = Model(Flatbuffer(data))
     graph = Translator(model).translate(signature)
     graph.metadata = model.metadata()
     return graph

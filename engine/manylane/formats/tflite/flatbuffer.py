@@ -29,11 +29,11 @@ class Flatbuffer:
 
     def number(self, code: str, position: int) -> Any:
         layout = _FORMATS[code]
-        self._check(position, layout.size)
+        self.check(position, layout.size)
         return layout.unpack_from(self.data, position)[0]
 
     def span(self, position: int, size: int) -> memoryview:
-        self._check(position, size)
+        self.check(position, size)
         return self.data[position : position + size]
 
     def decode(self, position: int, size: int) -> memoryview:
@@ -44,7 +44,7 @@ class Flatbuffer:
             raise ModelError("the TFLite file is damaged: its tables overlap")
         return span
 
-    def _check(self, position: int, size: int) -> None:
+    def check(self, position: int, size: int) -> None:
         if position < 0 or position + size > len(self.data):
             raise ModelError(
                 f"the TFLite file is damaged or cut short: it has {len(self.data):,} bytes, "
@@ -55,10 +55,10 @@ class Flatbuffer:
 class Table:
     """A record whose fields go by slot, as numbered in the schema. Absent vectors are empty."""
 
-    __slots__ = ("_offsets", "_position", "file")
+    __slots__ = ("_offsets", "file", "position")
 
     def __init__(self, file: Flatbuffer, position: int) -> None:
-        self.file, self._position = file, position
+        self.file, self.position = file, position
         directory = position - file.number("i", position)
         count = max(file.number("H", directory) // 2 - 2, 0)
         self._offsets = struct.unpack(f"<{count}H", file.decode(directory + 4, 2 * count))
@@ -77,33 +77,30 @@ class Table:
         return None if position is None else Table(self.file, position)
 
     def tables(self, slot: int) -> list[Table]:
-        start, _ = self._vector(slot)
+        start, _ = self.vector(slot)
         offsets = self.array(slot, "I").tolist()
         return [Table(self.file, start + 4 * i + offset) for i, offset in enumerate(offsets)]
 
     def array(self, slot: int, code: str) -> Array:
-        start, count = self._vector(slot)
+        start, count = self.vector(slot)
         dtype = np.dtype(f"<{code}")
         return np.frombuffer(self.file.decode(start, count * dtype.itemsize), dtype)
 
     def ints(self, slot: int) -> tuple[int, ...]:
-        start, count = self._vector(slot)
+        start, count = self.vector(slot)
         return struct.unpack(f"<{count}i", self.file.decode(start, 4 * count))
 
     def text(self, slot: int) -> str:
-        return str(self.file.decode(*self._vector(slot)), "utf-8", "replace")
-
-    def blob(self, slot: int) -> memoryview:
-        return self.file.span(*self._vector(slot))
+        return str(self.file.decode(*self.vector(slot)), "utf-8", "replace")
 
     def _field(self, slot: int) -> int | None:
         offset = self._offsets[slot] if slot < len(self._offsets) else 0
-        return self._position + offset if offset else None
+        return self.position + offset if offset else None
 
     def _target(self, slot: int) -> int | None:
         position = self._field(slot)
         return None if position is None else position + self.file.number("I", position)
 
-    def _vector(self, slot: int) -> tuple[int, int]:
+    def vector(self, slot: int) -> tuple[int, int]:
         position = self._target(slot)
         return (0, 0) if position is None else (position + 4, self.file.number("I", position))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.flatbuffer import Flatbuffer, Table
 from manylane.formats.tflite.schema import BUILTINS, OPTIONS, SECOND_OPTIONS
+from manylane.graph import Array
 from manylane.limits import MAX_EMBEDDED_BYTES
 
 Item = TypeVar("Item")
@@ -36,7 +37,7 @@ class Operation:
 
     @property
     def custom_options(self) -> memoryview:
-        return _inside_or_after(self.table, inside=5, offset=9)
+        return self.table.file.span(*_inside_or_after(self.table, inside=5, offset=9))
 
     def options(self) -> dict[str, Any]:
         """The builtin options that the file states, by keyword. Another operator's are ignored."""
@@ -73,8 +74,11 @@ class Signature:
 
 
 class Model:
-    def __init__(self, data: bytes | memoryview) -> None:
-        self._root = root = Flatbuffer(data).root()
+    """`given` has values for some tensors, by the position of their table."""
+
+    def __init__(self, file: Flatbuffer) -> None:
+        self._root = root = file.root()
+        self.given: dict[int, Array] = {}
         if (version := root.number(0, "I")) != _VERSION:
             raise ModelError(f"the TFLite file's schema version is {version}, and not {_VERSION}")
         self._buffers = root.tables(4)
@@ -86,9 +90,12 @@ class Model:
         }
 
     def buffer(self, index: int) -> memoryview:
-        """Buffer 0 is empty by convention, and need not exist."""
+        return self._root.file.span(*self.place(index))
+
+    def place(self, index: int) -> tuple[int, int]:
+        """A buffer's position and size. Buffer 0 is empty by convention, and need not exist."""
         if index == 0 and not self._buffers:
-            return memoryview(b"")
+            return 0, 0
         return _inside_or_after(pick(self._buffers, index, "buffer"), inside=0, offset=1)
 
     def metadata(self) -> dict[str, bytes]:
@@ -133,12 +140,10 @@ def _option(table: Table, slot: int, code: str) -> Any:
     return table.number(slot, code)
 
 
-def _inside_or_after(table: Table, inside: int, offset: int) -> memoryview:
+def _inside_or_after(table: Table, inside: int, offset: int) -> tuple[int, int]:
     """Bytes in a vector or, as in files past 2 GB, after the flatbuffer. Offset 1 means none."""
     position = table.number(offset, "Q")
-    if position > 1:
-        return table.file.span(position, table.number(offset + 1, "Q"))
-    return table.blob(inside)
+    return (position, table.number(offset + 1, "Q")) if position > 1 else table.vector(inside)
 
 
 def _unzip(data: memoryview) -> dict[str, bytes]:

@@ -50,6 +50,10 @@ def initial_value(model: Model, table: Table, declared: Declared) -> Tensor | No
     """The constant that a tensor holds before any operator has run, if it holds one."""
     if table.number(10, "I"):
         raise UnsupportedError("weights in a separate file")
+    if (value := model.given.get(table.position)) is not None:
+        return Tensor(
+            declared.name, value.dtype, value.shape, value, quantization=declared.quantization
+        )
     data, shape = model.buffer(table.number(2, "I")), table.ints(0)
     bits, sparsity = declared.bits, table.table(6)
     if declared.dtype == np.void:

@@ -10,12 +10,20 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from manylane.derivations import as_array
 from manylane.errors import ModelError
 from manylane.graph import Array, DType, Shape, Tensor
 from manylane.graph.dims import differ, unknown
 from manylane.limits import MAX_STRINGS
 from manylane.operators.checks import expect_rank
-from manylane.operators.classical.predictors import Floats, Integers, Strings, as_rows, labels_of
+from manylane.operators.classical.predictors import (
+    Floats,
+    Integers,
+    Strings,
+    Weights,
+    as_rows,
+    labels_of,
+)
 from manylane.operators.composite import composite
 from manylane.operators.definition import always, operator, same_shape
 from manylane.operators.elements import FLOATS, INTEGERS, REALS, Elements, family
@@ -24,9 +32,11 @@ from manylane.operators.traits import JUMPS
 
 
 @composite("ai.onnx.ml.Scaler")
-def scaler(emit: Emitter, x: Tensor, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Tensor:
+def scaler(
+    emit: Emitter, x: Tensor, *, offset: Weights = (0.0,), scale: Weights = (1.0,)
+) -> Tensor:
     x = emit.cast(x, np.float64 if x.dtype == np.float64 else np.float32)
-    y = emit("Mul", emit("Sub", x, np.array(offset, x.dtype)), np.array(scale, x.dtype))
+    y = emit("Mul", emit("Sub", x, as_array(offset, x.dtype)), as_array(scale, x.dtype))
     return emit.cast(y, np.float32)
 
 

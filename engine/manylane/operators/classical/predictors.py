@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from manylane.derivations import as_array
 from manylane.errors import ModelError
 from manylane.graph import Array, Tensor
 from manylane.operators.checks import divide_evenly, expect_positive, expect_rank, float_type
@@ -20,6 +21,7 @@ from manylane.operators.traits import ELEMENTWISE
 
 Transform: TypeAlias = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Floats: TypeAlias = Sequence[float]
+Weights: TypeAlias = Floats | Array
 Integers: TypeAlias = Sequence[int]
 Strings: TypeAlias = Sequence[str]
 
@@ -82,16 +84,16 @@ def probit(x: Array) -> Array:
 
 
 def linear_scores(
-    emit: Emitter, x: Tensor, coefficients: Floats, intercepts: Floats, count: int
+    emit: Emitter, x: Tensor, coefficients: Weights, intercepts: Weights, count: int
 ) -> Tensor:
     if x.shape and isinstance(features := x.shape[-1], int):
         # ONNX Runtime drops any surplus, and its own sample model has some.
         coefficients = coefficients[: count * features]
     width = int(divide_evenly(len(coefficients), count, "the coefficients"))
     expect_positive(features=width)
-    weights = np.array(coefficients, np.float32).reshape(count, width).T.copy()
+    weights = as_array(coefficients, np.float32).reshape(count, width).T.copy()
     y = emit("MatMul", as_matrix(emit, x), weights)
-    return emit("Add", y, np.array(intercepts, np.float32)) if intercepts else y
+    return emit("Add", y, as_array(intercepts, np.float32)) if len(intercepts) else y
 
 
 @composite("ai.onnx.ml.LinearRegressor")
@@ -99,8 +101,8 @@ def linear_regressor(
     emit: Emitter,
     x: Tensor,
     *,
-    coefficients: Floats,
-    intercepts: Floats = (),
+    coefficients: Weights,
+    intercepts: Weights = (),
     post_transform: Transform = "NONE",
     targets: int = 1,
 ) -> Tensor:
@@ -113,10 +115,10 @@ def linear_classifier(
     emit: Emitter,
     x: Tensor,
     *,
-    coefficients: Floats,
+    coefficients: Weights,
     classlabels_ints: Integers = (),
     classlabels_strings: Strings = (),
-    intercepts: Floats = (),
+    intercepts: Weights = (),
     multi_class: int = 0,
     post_transform: Transform = "NONE",
 ) -> Results:

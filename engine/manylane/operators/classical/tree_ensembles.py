@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from manylane.derivations import as_array
 from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Tensor
 from manylane.operators.classical.forest import MODES
 from manylane.operators.classical.predictors import (
-    Floats,
     Integers,
     Strings,
     Transform,
+    Weights,
     as_rows,
     best_label,
     labels_of,
@@ -90,10 +91,10 @@ def _tables(
     nodes_featureids: Integers,
     nodes_falsenodeids: Integers,
     nodes_truenodeids: Integers,
-    nodes_hitrates: Floats = (),
+    nodes_hitrates: Weights = (),
     nodes_hitrates_as_tensor: Array | None = None,
     nodes_missing_value_tracks_true: Integers = (),
-    nodes_values: Floats = (),
+    nodes_values: Weights = (),
     nodes_values_as_tensor: Array | None = None,
 ) -> dict[str, Array]:
     """A Forest's tables, from lists in which a node is known by its tree's id and its own."""
@@ -152,10 +153,10 @@ def tree_regressor(
     target_nodeids: Integers,
     target_treeids: Integers,
     aggregate_function: Literal["AVERAGE", "SUM", "MIN", "MAX"] = "SUM",
-    base_values: Floats = (),
+    base_values: Weights = (),
     base_values_as_tensor: Array | None = None,
     post_transform: Transform = "NONE",
-    target_weights: Floats = (),
+    target_weights: Weights = (),
     target_weights_as_tensor: Array | None = None,
     **attributes: Any,
 ) -> Tensor:
@@ -174,9 +175,9 @@ def tree_classifier(
     class_ids: Integers,
     class_nodeids: Integers,
     class_treeids: Integers,
-    base_values: Floats = (),
+    base_values: Weights = (),
     base_values_as_tensor: Array | None = None,
-    class_weights: Floats = (),
+    class_weights: Weights = (),
     class_weights_as_tensor: Array | None = None,
     classlabels_int64s: Integers = (),
     classlabels_strings: Strings = (),
@@ -198,10 +199,10 @@ def tree_classifier(
     return best_label(emit, scores, labels), transformed(emit, scores, post_transform)
 
 
-def _numbers(listed: Floats, tensor: Array | None) -> Array:
+def _numbers(listed: Weights, tensor: Array | None) -> Array:
     if tensor is not None and family(tensor.dtype) not in (FLOATS, INTEGERS):
         raise ModelError(f"one of its tables holds {tensor.dtype}, and must hold numbers")
-    return np.array(listed if tensor is None else tensor, np.float64).ravel()
+    return as_array(listed if tensor is None else tensor, np.float64).ravel()
 
 
 def _as_floats(emit: Emitter, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.weights.formats import Format
+from manylane.derivations import derivation
 from manylane.graph import Array
 
 WIDENED_FROM_BYTES = 16 << 10
@@ -21,6 +22,7 @@ def formats_of(target: Target) -> list[Format]:
     return [*formats, Format.WIDENED] + [Format.SMALL_BYTES] * target.is_x86
 
 
+@derivation
 def choose_format(weights: Array, target: Target, bfloat16: bool) -> Format:
     """For [groups, segments, run, columns] of float32, or of integers less their zero point."""
     # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
@@ -36,6 +38,7 @@ def choose_format(weights: Array, target: Target, bfloat16: bool) -> Format:
     return Format.WIDENED if is_large else Format.WORDS
 
 
+@derivation
 def fits_half(weights: Array) -> bool:
     """Whether these are float32 weights of which float16 would lose nothing."""
     with np.errstate(over="ignore"):

@@ -13,6 +13,7 @@ from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.ops.products.records import Sweep
 from manylane.backends.cpu.parameters import Routine
 from manylane.backends.cpu.weights.formats import OFFSET, Format
+from manylane.derivations import derivation
 from manylane.graph import Array
 from manylane.tracing import ceil_div, maximum, minimum, where
 
@@ -88,6 +89,7 @@ def lay_out(kind: Format, tile: Tile, routine: Routine, shape: Sequence[int]) ->
     return Panels(kind, tile, routine, columns, segments, steps, tile.columns * per_column)
 
 
+@derivation
 def pack(weights: Array, panels: Panels, header: Mapping[int, Array]) -> Array:
     """Packs [groups, segments, run, columns], with header rows of [groups, columns] or less."""
     (groups, segments, _, columns), kind, tile = weights.shape, panels.kind, panels.tile
@@ -99,7 +101,7 @@ def pack(weights: Array, panels: Panels, header: Mapping[int, Array]) -> Array:
     header_bytes = 4 * kind.header_rows * tile.columns
     rows = packed[..., :header_bytes].reshape(groups, panels.count, kind.header_rows, -1)
     for row, values in header.items():
-        _spread(np.broadcast_to(values, (groups, columns)), rows[:, :, row].view(values.dtype))
+        _spread(np.full((groups, columns), values), rows[:, :, row].view(values.dtype))
     body = packed[..., header_bytes:].view(
         ml_dtypes.bfloat16 if kind is Format.BFLOAT16 else kind.weights
     )
@@ -115,7 +117,7 @@ def _spread(values: Array, target: Array) -> None:
     width = target.shape[-1]
     whole, rest = divmod(values.shape[-1], width)
     split = values[..., : whole * width].reshape(*values.shape[:-1], whole, width)
-    target[:, :whole] = np.moveaxis(split, -2, 1)
+    target[:, :whole] = split.transpose(0, -2, *range(1, split.ndim - 2), -1)
     if rest:
         target[:, whole, ..., :rest] = values[..., whole * width :]
 

@@ -10,6 +10,7 @@ import numpy as np
 from manylane.backends.cpu.ops.products.records import FAR_POINT, NEAR_POINT
 from manylane.backends.cpu.weights.formats import Format
 from manylane.backends.reference.blas import one_blas_thread
+from manylane.derivations import derivation
 from manylane.graph import Array
 
 _POINTS = {2: (0, 1, -1), 4: (0, NEAR_POINT, -NEAR_POINT, FAR_POINT, -FAR_POINT)}
@@ -29,6 +30,7 @@ class WinogradFormat(NamedTuple):
     def nbytes(self, weights: Array) -> int:
         return weights.size // 9 * self.positions * self.matrices.weights.itemsize
 
+    @derivation
     def transform(self, weights: Array) -> Array:
         """[filters, channels, 3, 3] to [positions, channels, filters]: filters at the points."""
         points = _POINTS[self.size]

@@ -16,6 +16,7 @@ from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.backends.cpu.workload import FLOAT
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
+from manylane.derivations import as_array
 from manylane.graph import Array, DType
 from manylane.tracing import all_of, no, require, surely, when, where
 
@@ -51,7 +52,7 @@ class Instruction(NamedTuple):
 
 def constant(number: Any, dtype: DType = FLOAT) -> Value:
     with np.errstate(all="ignore"):
-        return Value(dtype, np.asarray(number).reshape(()).astype(dtype))
+        return Value(dtype, as_array(number).reshape(()).astype(dtype))
 
 
 class Chain:
@@ -121,7 +122,7 @@ class Chain:
             program += [numbers[x] for x in operands]
             spent = [numbers[x] for x in dict.fromkeys(operands) if last_read[x] is instruction]
             free += [number for number in spent if number >= len(fixed)]
-        words = [np.tile(x, 8 // x.itemsize).view(np.int64).item() for x in constants.values()]
+        words = [np.tile(x, 8 // x.itemsize).view(np.int64)[0] for x in constants.values()]
         counts = Counts(len(self._inputs), len(constants), registers, len(self._instructions))
         return counts, tuple(words), tuple(program)
 

@@ -13,7 +13,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer, Tensor
-from manylane.operators import OPERATORS, compute
+from manylane.operators import evaluate
 
 
 def tabulated_input(part: Sequence[Layer], inputs: Sequence[Tensor]) -> Tensor | None:
@@ -40,10 +40,9 @@ class Lookup(CpuWorkload):
         values = {x: every_byte.reshape(-1, *[1] * (len(x.shape or ()) - 1))}
         for each in part:
             given = [values.get(tensor, tensor.value) if tensor else None for tensor in each.inputs]
-            values[each.output] = compute(OPERATORS[each.op], given, each.attributes)[0]
+            values[each.output] = evaluate(each.op, given, each.attributes)[0]
         rows = values[layer.output].view(np.uint8).reshape(2, 8, 16)
-        changes = rows.copy()
-        changes[:, 1:] ^= rows[:, :-1]
+        changes = np.concatenate([rows[:, :1], rows[:, 1:] ^ rows[:, :-1]], axis=1)
         self.table, self.changes = known(rows), known(changes)
 
     def arrange(self, tape: Tape, *inputs: Any) -> Operand:

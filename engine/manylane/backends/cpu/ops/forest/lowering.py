@@ -11,6 +11,7 @@ from manylane.backends.cpu.ops.forest.records import ForestStep, Trees
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
+from manylane.derivations import derivation
 from manylane.graph import Array, Layer
 from manylane.operators.classical.forest import MODES
 
@@ -64,6 +65,7 @@ def _has_mode(tables: dict[str, Any], *names: str) -> Array:
     return np.isin(tables["modes"], [MODES.index(f"BRANCH_{name}") for name in names])
 
 
+@derivation
 def _branches(tables: dict[str, Any]) -> Array:
     """Each test as a closed interval. A test for inequality becomes its opposite."""
     edge, inverted = tables["thresholds"], _has_mode(tables, "NEQ")

@@ -10,7 +10,7 @@ import numpy as np
 from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED, bounds_of, scalar
 from manylane.graph import Array, Layer, Links, Tensor
 from manylane.graph.dims import broadcast
-from manylane.operators import OPERATORS, compute
+from manylane.operators import evaluate
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _SMOOTH = {"HardSwish": "hard_swish", "Sigmoid": "sigmoid", "Swish": "swish", "Tanh": "tanh"}
@@ -205,9 +205,7 @@ def _constant(tensor: Tensor, links: Links) -> Tensor | None:
     layer = _dequantizer(tensor, links)
     if layer and all(each.value is not None for each in layer.operands):
         values = [each and each.value for each in layer.inputs]
-        return Tensor.constant(
-            compute(OPERATORS[layer.op], values, layer.attributes)[0], tensor.name
-        )
+        return Tensor.constant(evaluate(layer.op, values, layer.attributes)[0], tensor.name)
     return tensor if tensor.value is not None else None
 
 

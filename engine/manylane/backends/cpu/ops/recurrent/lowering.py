@@ -50,15 +50,15 @@ class Recurrent(CpuWorkload):
         directions, columns, self.hidden = r.shape
         bias, peepholes = layer.input(_BIAS), layer.input(_PEEPHOLES)
         biases = np.zeros((directions, 2 * columns), FLOAT) if bias is None else bias.array
-        input_bias, state_bias = biases[:, :columns], biases[:, columns:].copy()
+        input_bias, state_bias = biases[:, :columns], biases[:, columns:]
         extras = None if peepholes is None else peepholes.array
         if self.cell == "gru":  # the reset gate scales the last bias, which must stay apart
-            extras = state_bias.copy()
-            state_bias[:, 2 * self.hidden :] = 0
+            extras = state_bias
+            state_bias = np.where(np.arange(columns) < 2 * self.hidden, extras, 0)
         projection = self._in_blocks(w).reshape(-1, w.shape[2]).T
         header = {BIAS: self._in_blocks(input_bias + state_bias).ravel()}
         self.projection = PackedMatrix(self, projection[None], header)
-        self.recurrence = self.keep(np.ascontiguousarray(np.moveaxis(self._in_blocks(r), 4, 2)))
+        self.recurrence = self.keep(np.moveaxis(self._in_blocks(r), 4, 2).copy())
         self.extras = None if extras is None else self.keep(self._in_blocks(extras).copy())
         self.kernel = self.use("recurrent.recur", cell=self.cell, activation=_activation(layer))
 

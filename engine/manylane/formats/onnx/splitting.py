@@ -1,0 +1,85 @@
+"""Taking the weights out of a parsed file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from onnx import AttributeProto, GraphProto, TensorProto
+
+from manylane.errors import UnsupportedError
+from manylane.formats.onnx.model import import_model, metadata_of, parse
+from manylane.formats.onnx.values import Decoder, element_type
+from manylane.formats.structure import LONGEST_SHAPE, Structure, is_weight
+from manylane.graph import Array, Graph
+
+Constant: TypeAlias = TensorProto | AttributeProto
+
+_DATA = "raw_data float_data int32_data int64_data double_data uint64_data"
+_WHEREABOUTS = "segment data_location external_data"
+_TAKEN = f"{_DATA} {_WHEREABOUTS}".split()
+_REMARKS = "doc_string domain metadata_props model_version producer_name producer_version".split()  # noqa: SIM905
+_FLOATS, _GRAPH, _TENSOR = AttributeProto.FLOATS, AttributeProto.GRAPH, AttributeProto.TENSOR
+_PREDICTORS = {"LinearClassifier", "LinearRegressor", "Scaler"}
+_PREDICTORS |= {"TreeEnsembleClassifier", "TreeEnsembleRegressor"}
+"""Their weights are lists of floats, and they treat an array just as they do such a list."""
+
+
+def split_onnx(data: bytes, read_external: Callable[[str], bytes] | None) -> Structure:
+    proto = parse(data, "the model")
+    name, metadata = str(proto.graph.name), metadata_of(proto)
+    for field in _REMARKS:
+        proto.ClearField(field)
+    proto.graph.name = proto.graph.doc_string = ""
+    emptied = {at: each for at, each in enumerate(_constants(proto.graph)) if _is_weight(each)}
+    whole = [*map(_take_data, emptied.values())]
+
+    def read(weights: list[Array], _: object) -> Graph:
+        # Protobuf gives the same object for a message as long as that object lives. The decoder
+        # has no file, so it refuses any other tensor whose data is not in the key.
+        given = dict(zip(map(id, emptied.values()), weights, strict=True))
+        graph = import_model(proto, decoder := Decoder(b"", None, given))
+        if decoder.untaken:
+            raise UnsupportedError("weights that are handed to a function as attributes")
+        return graph
+
+    key = b"onnx%a%b" % ([*emptied], proto.SerializeToString())
+    decoder = Decoder(data, read_external)
+    return Structure(key, name, metadata, lambda: [*map(decoder.tensor, whole)], read)
+
+
+def _constants(graph: GraphProto) -> Iterator[Constant]:
+    """Raises for weights that would stay in the structure, since a template must hold none."""
+    if graph.sparse_initializer:
+        raise UnsupportedError("sparse weights")
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (kind := attribute.type) == _GRAPH:
+                yield from _constants(attribute.g)
+            elif kind == _TENSOR and (node.op_type == "Constant" or node.domain == "ai.onnx.ml"):
+                yield attribute.t
+            elif kind == _FLOATS and node.domain == "ai.onnx.ml" and node.op_type in _PREDICTORS:
+                yield attribute
+            elif kind == _FLOATS and len(attribute.floats) > LONGEST_SHAPE:
+                raise UnsupportedError("weights in an attribute")
+
+
+def _is_weight(tensor: Constant) -> bool:
+    if isinstance(tensor, AttributeProto) or is_weight(element_type(tensor.data_type), tensor.dims):
+        return True
+    lies_elsewhere = tensor.HasField("segment") or tensor.data_location == TensorProto.EXTERNAL
+    return lies_elsewhere and tensor.data_type != TensorProto.STRING
+
+
+def _take_data(tensor: Constant) -> TensorProto:
+    """Leaves only its type and shape, and gives it as it was."""
+    if isinstance(tensor, AttributeProto):
+        numbers, tensor.i = tensor.floats[:], len(tensor.floats)
+        tensor.ClearField("floats")
+        return TensorProto(data_type=TensorProto.DOUBLE, dims=[tensor.i], double_data=numbers)
+    whole = TensorProto()
+    whole.CopyFrom(tensor)
+    for field in _TAKEN:
+        tensor.ClearField(field)
+    return whole
