@@ -2,6 +2,9 @@ import itertools
 
 import numpy as np
 
+import manylane as ml
+from manylane.operators import OPERATORS
+from manylane.operators.flow.sequences import growing
 from tests.networks.helpers import agree, model, noise
 
 
@@ -124,3 +127,52 @@ def test_a_scan_over_rows_of_any_width():
         >
     }""")
     agree(source, *[(noise(w), noise(t, w)) for t, w in [(1, 1), (5, 40), (3, 2)]], backend=None)
+
+
+def test_a_sequence_in_a_loop_is_a_value_however_it_branches():
+    source = model(
+        """g (float[2] x, int64 n) => (float[] all, float[] forks, float[] lasts) {
+            start = SequenceConstruct(x)
+            grown, forked, lasts = Loop(n, , start, start) <body = outer (
+                int64 i, bool go, seq(float[2]) s, seq(float[2]) unused
+            ) => (bool on, seq(float[2]) next, seq(float[2]) fork, float[2] last) {
+                on = Identity(go)
+                f = Cast <to = 1> (i)
+                a = Add(x, f)
+                b = Neg(a)
+                longer = SequenceInsert(s, a)
+                other = SequenceInsert(s, b)
+                ahead = SequenceInsert(other, x, zero)
+                fork = SequenceErase(ahead, two)
+                last = SequenceAt(s, end)
+                next = Loop(two, , longer) <body = inner (int64 j, bool g, seq(float[2]) t) => (
+                    bool h, seq(float[2]) u
+                ) { h = Identity(g)  u = SequenceInsert(t, b) }>
+            }>
+            all = ConcatFromSequence <axis = 0> (grown)
+            forks = ConcatFromSequence <axis = 0, new_axis = 1> (forked)
+        }""",
+        zero=0,
+        two=2,
+        end=-1,
+    )
+    agree(source, *[(noise(2), turns) for turns in (1, 2, 5)], backend=None)
+
+
+def test_a_loop_appends_in_place_and_gives_out_lists():
+    source = model(
+        """g (seq(float[2]) given, float[2] x, int64 n) => (seq(float[2]) y) {
+            y = Loop(n, , given) <body = b (int64 i, bool go, seq(float[2]) s) => (
+                bool on, seq(float[2]) t
+            ) { on = Identity(go)  t = SequenceInsert(s, x) }>
+        }"""
+    )
+    given, shown = [noise(2)], []
+    feed = {"given": given, "x": noise(2), "n": np.array(9)}
+    with ml.Runtime(threads=1) as runtime:
+        network = runtime.load_blocking(source, debug_callback=lambda *seen: shown.append(seen[-1]))
+        (y,) = network.run(feed).values()
+    assert (type(y), len(y), len(given)) == (list, 10, 1)
+    assert {type(each["t"]) for each in shown if "t" in each} == {list}
+    first = growing(given)
+    assert OPERATORS["SequenceInsert"].compute(first, noise(2)).items is first.items

@@ -10,6 +10,7 @@ from manylane.backends.native.workload import NativeBackend
 from manylane.errors import ModelError
 from manylane.faults import foreign
 from manylane.graph import Layer
+from manylane.operators.flow.sequences import settled
 
 
 def is_built_in(backend: Backend) -> bool:
@@ -22,7 +23,8 @@ def create_workload(backend: Backend, layer: Layer) -> Workload:
     if is_built_in(backend) or isinstance(backend, NativeBackend):
         return backend.create_workload(layer, inputs, outputs)
     with _third_party():
-        return _third_party()(backend.create_workload(layer, inputs, outputs))
+        workload = backend.create_workload(layer, inputs, outputs)
+    return _third_party()(lambda *values: workload(*map(settled, values)))
 
 
 @contextmanager

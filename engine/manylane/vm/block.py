@@ -134,6 +134,7 @@ def _observed(
 ) -> Steps:
     results = yield from action(*arguments)
     copies = [value.copy() if isinstance(value, np.ndarray) else value for value in results]
+    copies = [[*value] if isinstance(value, Sequence) else value for value in copies]
     observer(layer, dict(zip(names, copies, strict=False)))
     return results
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,37 @@ def check_sequence_size(length: int, nbytes: int) -> None:
         raise ModelError(f"a sequence is past the limit of {MAX_SEQUENCE_LENGTH:,} tensors")
     if nbytes > MAX_TENSOR_BYTES:
         raise ModelError(f"a sequence is past the limit of {MAX_TENSOR_BYTES:,} bytes")
+
+
+class Growing(Sequence[Array]):
+    """What a loop carries in place of a list: the first `length` of `items`, which others share.
+
+    Like any value it never changes. But `items` may grow past it, so appending copies nothing.
+    """
+
+    def __init__(self, items: list[Array], nbytes: int) -> None:
+        self.items, self.length, self.nbytes = items, len(items), nbytes
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Array]:
+        return islice(self.items, self.length)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.items[range(self.length)[at]]
+
+
+def growing(value: Value) -> Value:
+    return Growing([*value], _nbytes(value)) if type(value) is list else value
+
+
+def settled(value: Value) -> Value:
+    return [*value] if type(value) is Growing else value
+
+
+def _nbytes(sequence: Sequence[Array]) -> int:
+    return sequence.nbytes if type(sequence) is Growing else sum([x.nbytes for x in sequence])
 
 
 def only(x: Array, role: str) -> Any:
@@ -57,18 +90,28 @@ def insert_type(sequence: Tensor, tensor: Tensor, position: Tensor | None = None
 
 @operator("SequenceInsert", dtype=insert_type, kind="sequence")
 def sequence_insert(
-    sequence: list[Array], tensor: Array, position: Array | None = None
-) -> list[Array]:
-    length = len(sequence)
-    check_sequence_size(length + 1, tensor.nbytes + sum([each.nbytes for each in sequence]))
+    sequence: list[Array] | Growing, tensor: Array, position: Array | None = None
+) -> Sequence[Array]:
+    length, nbytes = len(sequence), _nbytes(sequence) + tensor.nbytes
+    check_sequence_size(length + 1, nbytes)
     at = length if position is None else _position(position, length, last=length)
-    return [*sequence[:at], tensor, *sequence[at:]]
+    if not isinstance(sequence, Growing):
+        return [*sequence[:at], tensor, *sequence[at:]]
+    items = sequence.items if at == len(sequence.items) else sequence.items[:length]
+    items.insert(at, tensor)
+    return Growing(items, nbytes)
 
 
 @operator("SequenceErase", dtype=data_then_integers, kind="sequence")
-def sequence_erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
+def sequence_erase(
+    sequence: list[Array] | Growing, position: Array | None = None
+) -> Sequence[Array]:
     at = _position(np.array(-1) if position is None else position, len(sequence), len(sequence) - 1)
-    return [*sequence[:at], *sequence[at + 1 :]]
+    items = [*sequence]
+    erased = items.pop(at)
+    return (
+        Growing(items, sequence.nbytes - erased.nbytes) if isinstance(sequence, Growing) else items
+    )
 
 
 @operator("SequenceAt", dtype=data_then_integers)
@@ -89,7 +132,7 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0)
     shapes = {each.shape for each in sequence}
     if len({(len(each), each if new_axis else with_dim(each, axis)) for each in shapes}) > 1:
         raise ModelError(f"shapes {sorted(map(list, shapes))[:4]} cannot be joined on axis {axis}")
-    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    return np.stack([*sequence], axis) if new_axis else np.concatenate([*sequence], axis)
 
 
 @operator("SplitToSequence", dtype=data_then_integers, kind="sequence")

@@ -19,7 +19,7 @@ from manylane.operators.application import check_size
 from manylane.operators.arguments import normalize_axis
 from manylane.operators.checks import expect_integers
 from manylane.operators.definition import Body, Steps, operator
-from manylane.operators.flow.sequences import check_sequence_size, only
+from manylane.operators.flow.sequences import Growing, check_sequence_size, growing, only, settled
 
 Ints: TypeAlias = tuple[int, ...] | None
 Item = TypeVar("Item")
@@ -144,10 +144,12 @@ def loop(
         if not going:
             break
         counters = np.array(iteration, np.int64), np.array(True)
-        again, *results = yield from body(*counters, *carried, *captured)
+        again, *results = yield from body(*counters, *map(growing, carried), *captured)
         going = only(again, "the body's condition")
         carried = _collect(results, len(carried), stacks)
         yield
+    if Growing not in map(type, values):  # or else a loop around this one will do it
+        carried = [*map(settled, carried)]
     return (*carried, *(stack.array for stack in stacks))
 
 
@@ -217,8 +219,8 @@ def sequence_map(*values: Value, body: Body, captures: int = 0, output_count: in
     own, captured = _split_off(values, captures)
     sequences: list[list[Array]] = [[] for _ in range(output_count)]
     nbytes = 0
-    for at in range(_common_length([value for value in own if isinstance(value, list)])):
-        elements = [value[at] if isinstance(value, list) else value for value in own]
+    for at in range(_common_length([value for value in own if isinstance(value, Sequence)])):
+        elements = [value[at] if isinstance(value, Sequence) else value for value in own]
         results = yield from body(*elements, *captured)
         for sequence, result in zip(sequences, results, strict=False):
             sequence.append(result)
