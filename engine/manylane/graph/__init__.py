@@ -4,7 +4,16 @@ from manylane.graph.dims import Dim, Shape, Unknown
 from manylane.graph.graph import Graph, subgraphs
 from manylane.graph.layer import Layer, LayerInfo, expanded
 from manylane.graph.links import Lineage, Links
-from manylane.graph.tensor import Array, DType, Kind, Quantization, Tensor, TensorInfo, Value
+from manylane.graph.tensor import (
+    Array,
+    DType,
+    Kind,
+    Quantization,
+    Tensor,
+    TensorInfo,
+    Value,
+    scalar,
+)
 
 __all__ = [
     "Array",
@@ -23,5 +32,6 @@ __all__ = [
     "Unknown",
     "Value",
     "expanded",
+    "scalar",
     "subgraphs",
 ]

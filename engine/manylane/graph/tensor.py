@@ -95,3 +95,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.dtype}{'[...]' if self.shape is None else list(self.shape)}>"
+
+
+def scalar(tensor: Tensor | None, default: float | None = None) -> Any:
+    """The number in a constant of one element, `default` for an input left out, or else None."""
+    if tensor is None:
+        return default
+    return tensor.value.item() if tensor.value is not None and tensor.value.size == 1 else None

@@ -14,8 +14,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor, Unknown
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule, scalar
+from manylane.graph import Graph, Layer, Tensor, Unknown, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule
 
 _Polynomial: TypeAlias = Mapping[str, float]
 """Coefficients by term: "gx" is the gate times x, "xxx" is x cubed, and "" is the constant."""

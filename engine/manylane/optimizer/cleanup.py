@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from manylane.derivations import derivation
-from manylane.graph import Array, Dim, Graph, Layer, Tensor, dims
+from manylane.graph import Array, Dim, Graph, Layer, Tensor, dims, scalar
 from manylane.operators import OPERATORS
 from manylane.operators.traits import RESHAPES
 from manylane.optimizer.axes import axis_of, padding, permutation
 from manylane.optimizer.quantized import remove_requantization
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, rule, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, rule
 from manylane.optimizer.shapes import reshaped, to_dimensions
 
 _SMALL_BYTES = 1024
@@ -95,7 +95,7 @@ def _of_one_input(_: Rewriter, layer: Layer) -> Replacement:
 
 @rule("Dropout")
 def _idle_dropout(rewriter: Rewriter, layer: Layer) -> Replacement:
-    training = layer.input(2) is not None and scalar(layer.input(2)) is not False
+    training = scalar(layer.input(2), False) is not False
     return None if training or any(map(rewriter.is_read, layer.outputs[1:])) else layer.operand(0)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from manylane.errors import ModelError
-from manylane.graph import Graph, Layer, Tensor, expanded, subgraphs
+from manylane.graph import Graph, Layer, Tensor, expanded, scalar, subgraphs
 from manylane.limits import MAX_FOLDED_BYTES
 from manylane.operators import infer
 from manylane.operators.allowance import Allowance
@@ -15,7 +15,7 @@ from manylane.operators.symbolic import evaluate_symbolically
 from manylane.operators.traits import REPEATERS, WEIGHTED
 from manylane.optimizer.cleanup import SIMPLIFICATIONS, Duplicates
 from manylane.optimizer.quantized import integer_operands, move_quantized_constant
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules
 
 _MAX_REPEATED_BYTES = 1 << 20
 """Past this, writing the copies at each run is cheaper than keeping and reading them."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor, Unknown
+from manylane.graph import Graph, Layer, Tensor, Unknown, scalar
 from manylane.operators.arguments import widen
 from manylane.operators.traits import RESHAPES
 from manylane.optimizer.quantized import quantized_constant, transposed_constant
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule
 from manylane.optimizer.shapes import reshaped
 
 _CHAINS = {"Max": "Max", "Mean": "Add", "Min": "Min", "Sum": "Add"}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor
+from manylane.graph import Graph, Layer, Tensor, scalar
 from manylane.optimizer.axes import reduced_axes
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, constant, rule
 
 
 class _Spread(NamedTuple):

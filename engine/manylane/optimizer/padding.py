@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from manylane.graph import Graph, Layer, Tensor
+from manylane.graph import Graph, Layer, Tensor, scalar
 from manylane.optimizer.axes import channel_axis, padding
 from manylane.optimizer.quantized import quantize_alike
-from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, Rules, rule
 
 
 def fold_padding(graph: Graph) -> bool:
@@ -44,4 +44,4 @@ def _zero_pad(rewriter: Rewriter, tensor: Tensor) -> Layer | None:
             return None
     if not pad or pad.attributes["mode"] != "constant":
         return None
-    return pad if pad.input(2) is None or scalar(pad.input(2)) == 0 else None
+    return pad if scalar(pad.input(2), 0) == 0 else None

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor, Unknown, expanded
+from manylane.graph import Graph, Layer, Tensor, Unknown, expanded, scalar
 from manylane.operators.traits import RESHAPES, WEIGHTED
 from manylane.optimizer.axes import axis_of, permutation
-from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rule, scalar
+from manylane.optimizer.rewriter import Replacement, Rewriter, constant, rule
 
 _ARITHMETIC = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 
@@ -48,7 +48,7 @@ def quantize_alike(a: Layer, b: Layer) -> bool:
 
     def parameters(layer: Layer) -> tuple[object, ...]:
         stored = layer.output if layer.op == "QuantizeLinear" else layer.operand(0)
-        scale, zero = scalar(layer.input(1)), scalar(layer.input(2)) if layer.input(2) else 0
+        scale, zero = scalar(layer.input(1)), scalar(layer.input(2), 0)
         usual = stored.dtype in (np.int8, np.uint8) and layer.operand(1).dtype == np.float32
         if not usual or scale is None or zero is None or not 1e-30 < scale < 1e30:
             raise Unknown

@@ -262,9 +262,3 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -
 
 def integers(values: Iterable[Any]) -> Tensor:
     return constant(list(values), np.int64)
-
-
-def scalar(tensor: Tensor | None) -> Any:
-    """The number in a constant of one element, or else None."""
-    value = None if tensor is None else tensor.value
-    return value.item() if value is not None and value.size == 1 else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED, bounds_of, scalar
-from manylane.graph import Array, Layer, Links, Tensor
+from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED, bounds_of
+from manylane.graph import Array, Layer, Links, Tensor, scalar
 from manylane.graph.dims import broadcast
 from manylane.operators import evaluate
 
