@@ -308,6 +308,27 @@ def test_a_damaged_model_of_a_known_structure_is_refused(runtime):
         runtime.load_blocking(proto)
 
 
+def test_a_load_that_is_refused_is_refused_each_time(runtime):
+    for seed in range(3):
+        with pytest.raises(ml.UsageError, match="only TFLite"):
+            runtime.load_blocking(two_layers(trained(seed)), signature="serve")
+
+
+def test_a_tflite_file_whose_weights_are_also_its_names(runtime):
+    """The weights' buffer is stretched over all that follows it, such as the output's name."""
+
+    def make(name):
+        net = Net([Op("ADD", [fed(X), const(noise(16))], [Value(fields={"name": name})])])
+        data = bytearray(write(net))
+        start = data.index(noise(16).tobytes())
+        assert start < data.index(name.encode())
+        data[start - 4 : start] = (len(data) - start).to_bytes(4, "little")
+        return bytes(data)
+
+    for name in ("ash", "elm", "oak"):
+        assert runtime.load_blocking(make(name)).outputs[0].name == name
+
+
 def test_each_model_has_its_own_name_and_metadata(compiles):
     log = Recorder()
     with ml.Runtime(threads=1, logger=log) as runtime:

@@ -33,7 +33,7 @@ def structure_of(model: Fetched) -> Structure | None:
             return split_tflite(model.content)
         from manylane.formats.onnx.splitting import split_onnx
 
-        return split_onnx(model.content, model.read_external)
+        return None if _mistake(model.content) else split_onnx(model.content, model.read_external)
     except ManylaneError:
         return None
 
@@ -50,9 +50,13 @@ def _read(model: Fetched, signature: str | None) -> Graph:
         raise UsageError(f"signature={signature!r} was given, and only TFLite models have them")
     if isinstance(content, Graph):
         return copy_graph(content)
-    # An ONNX file has no identifier, but nearly always begins with the tag of its ir_version.
-    if (not content.startswith(b"\x08") or content[8:9] == b"{") and (cause := mistake(content)):
+    if cause := _mistake(content):
         raise ModelError(f"{model.origin} {cause}")
     from manylane.formats.onnx.model import read_onnx
 
     return read_onnx(content, model.origin, model.read_external)
+
+
+def _mistake(content: bytes) -> str | None:
+    """An ONNX file has no identifier, but nearly always begins with the tag of its ir_version."""
+    return None if content.startswith(b"\x08") and content[8:9] != b"{" else mistake(content)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto
 
 from manylane.errors import UnsupportedError
@@ -15,9 +16,8 @@ from manylane.graph import Array, Graph
 
 Constant: TypeAlias = TensorProto | AttributeProto
 
-_DATA = "raw_data float_data int32_data int64_data double_data uint64_data"
-_WHEREABOUTS = "segment data_location external_data"
-_TAKEN = f"{_DATA} {_WHEREABOUTS}".split()
+_DATA = ["raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data"]
+_DATA += ["segment", "data_location", "external_data"]
 _REMARKS = "doc_string domain metadata_props model_version producer_name producer_version".split()  # noqa: SIM905
 _FLOATS, _GRAPH, _TENSOR = AttributeProto.FLOATS, AttributeProto.GRAPH, AttributeProto.TENSOR
 _PREDICTORS = {"LinearClassifier", "LinearRegressor", "Scaler"}
@@ -34,18 +34,18 @@ def split_onnx(data: bytes, read_external: Callable[[str], bytes] | None) -> Str
     emptied = {at: each for at, each in enumerate(_constants(proto.graph)) if _is_weight(each)}
     whole = [*map(_take_data, emptied.values())]
 
-    def read(weights: list[Array], _: object) -> Graph:
+    def read(weights: list[Array], signature: str | None) -> Graph:
         # Protobuf gives the same object for a message as long as that object lives. The decoder
         # has no file, so it refuses any other tensor whose data is not in the key.
         given = dict(zip(map(id, emptied.values()), weights, strict=True))
         graph = import_model(proto, decoder := Decoder(b"", None, given))
-        if decoder.untaken:
-            raise UnsupportedError("weights that are handed to a function as attributes")
+        if decoder.untaken or signature is not None:
+            raise UnsupportedError("a signature, or weights that a function takes as attributes")
         return graph
 
     key = b"onnx%a%b" % ([*emptied], proto.SerializeToString())
     decoder = Decoder(data, read_external)
-    return Structure(key, name, metadata, lambda: [*map(decoder.tensor, whole)], read)
+    return Structure(key, name, metadata, lambda: [_decoded(decoder, x) for x in whole], read)
 
 
 def _constants(graph: GraphProto) -> Iterator[Constant]:
@@ -72,14 +72,18 @@ def _is_weight(tensor: Constant) -> bool:
     return lies_elsewhere and tensor.data_type != TensorProto.STRING
 
 
-def _take_data(tensor: Constant) -> TensorProto:
+def _take_data(constant: Constant) -> Constant:
     """Leaves only its type and shape, and gives it as it was."""
-    if isinstance(tensor, AttributeProto):
-        numbers, tensor.i = tensor.floats[:], len(tensor.floats)
-        tensor.ClearField("floats")
-        return TensorProto(data_type=TensorProto.DOUBLE, dims=[tensor.i], double_data=numbers)
-    whole = TensorProto()
-    whole.CopyFrom(tensor)
-    for field in _TAKEN:
-        tensor.ClearField(field)
+    whole: Any = type(constant)()
+    whole.CopyFrom(constant)
+    if isinstance(constant, AttributeProto):
+        constant.i = len(constant.floats)
+    for field in _DATA if isinstance(constant, TensorProto) else ["floats"]:
+        constant.ClearField(field)
     return whole
+
+
+def _decoded(decoder: Decoder, constant: Constant) -> Array:
+    if isinstance(constant, TensorProto):
+        return decoder.tensor(constant)
+    return np.array(constant.floats, np.float64)
