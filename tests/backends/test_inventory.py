@@ -10,8 +10,8 @@ import pytest
 from manylane import InternalError, ModelError
 from manylane.backends.cpu import backend
 from manylane.backends.cpu.isa import LEVELS, current_target
+from manylane.backends.cpu.ops.elementwise.instructions import QUANTIZERS, TYPES
 from manylane.backends.cpu.ops.elementwise.signatures import NUMBERS
-from manylane.backends.cpu.ops.elementwise.translation import QUANTIZERS, TYPES
 from manylane.backends.cpu.ops.inventory import inventory, listed_kernel
 from manylane.backends.cpu.toolchain.kernel import Kernel
 from manylane.graph import Tensor
@@ -92,7 +92,7 @@ def test_every_type_of_every_elementwise_operator_and_reduction(asked):
                 return [g.QuantizeLinear(each, SCALE, y(0)) for each in results]
 
             lower(build, noise(4, dtype=a), noise(4, dtype=b))
-    modules = "operations", "reduction", "search", "sequence", "transpose", "gather"
+    modules = "operations", "folding", "search", "sequence", "transpose", "gather"
     assert not unasked(asked, current_target(), *modules)
 
 

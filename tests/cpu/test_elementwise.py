@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from manylane.backends.cpu.ops.elementwise.translation import TYPES
+from manylane.backends.cpu.ops.elementwise.instructions import TYPES
 from manylane.errors import InputError
 from manylane.operators import OPERATORS
 from manylane.vm import run_once

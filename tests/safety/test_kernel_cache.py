@@ -105,7 +105,7 @@ def test_another_cpu_has_its_own_entries(compiles):
     assert [compiles(), compiles(other), compiles(), compiles(other)] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "compiler", "layout"])
+@pytest.mark.parametrize("module", ["kernels.copy", "vectors.memory", "codegen", "layout"])
 def test_an_upgrade_finds_no_entry(module):
     def name():
         cache._sources_digest.cache_clear()
@@ -122,7 +122,7 @@ def test_the_digest_follows_every_import_of_every_kernel():
     """Only what decides no machine code may lie outside it."""
     script = """
 import importlib, sys
-from manylane.backends.cpu.toolchain import cache, compiler
+from manylane.backends.cpu.toolchain import cache, codegen
 before = set(sys.modules)
 for stem, module in cache.MODULES.items():
     importlib.import_module(module)

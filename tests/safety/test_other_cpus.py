@@ -8,7 +8,6 @@ import pytest
 from manylane.backends.cpu.isa import LEVELS
 from manylane.backends.cpu.toolchain.kernel import command_for
 from manylane.backends.cpu.weights.formats import Format
-from manylane.backends.cpu.weights.panels import choose_tile
 from manylane.backends.native import compilers
 
 
@@ -40,7 +39,7 @@ def blocks(assembly):
     ],
 )
 def test_products_compile(level, kind, instruction, listing):
-    rows, vectors, _ = choose_tile(LEVELS[level], kind, 4)
+    rows, vectors, _ = kind.best_tile(LEVELS[level], 4)
     assembly = listing(level, "sweep.sweep", weights_format=kind.name, rows=rows, vectors=vectors)
     # Each sum of a whole tile needs one, within one stretch of code without a label or a branch.
     counts = [len(re.findall(rf"^\t(?:{instruction})\t", part, re.M)) for part in blocks(assembly)]

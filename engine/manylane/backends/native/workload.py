@@ -49,8 +49,11 @@ class NativeWorkload(ABC):
         self.weights: list[Operand] = []
 
     @abstractmethod
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand | Sequence[Operand]:
-        """Emits steps that write every element of the outputs, or gives views of the inputs."""
+    def arrange(self, tape: Tape, *inputs: Any, **_: Any) -> Operand | Sequence[Operand]:
+        """Emits steps that write every element of the outputs, or gives views of the inputs.
+
+        A subclass names its inputs. One that the layer leaves out is None, or is not passed.
+        """
 
     def keep(self, packed: Array) -> Operand:
         """Makes an array a weight, which moves to the store, aligned to 64 bytes."""

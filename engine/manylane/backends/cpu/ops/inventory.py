@@ -25,7 +25,6 @@ from manylane.backends.cpu.toolchain.kernel import Kernel, Option, find_kernel
 from manylane.backends.cpu.toolchain.linker import ROUTINES
 from manylane.backends.cpu.weights.choice import formats_of
 from manylane.backends.cpu.weights.formats import Format
-from manylane.backends.cpu.weights.panels import choose_tile, tiles_of
 from manylane.errors import InternalError
 
 _Variants: TypeAlias = Iterator[tuple[str, dict[str, Option]]]
@@ -35,7 +34,7 @@ _WITHOUT_OPTIONS = """
     attention.attention calibration.multiply calibration.read chain.chain copy.copy
     dynamic.quantize dynamic.quantize_rows dynamic.ranges forest.walk gather.slices
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
-    movement.border movement.join movement.strided movement.triangle overlap.overlap
+    bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
     ranking.top_k sampling.sample winograd.convolve
 """
 
@@ -74,14 +73,13 @@ def _each(name: str, **choices: Sequence[Option]) -> _Variants:
 def _products(target: Target) -> _Variants:
     formats = formats_of(target)
     for kind in formats:
-        for rows, vectors, _ in tiles_of(target, kind):
-            yield "sweep.sweep", {"weights_format": kind.name, "rows": rows, "vectors": vectors}
+        yield from map(kind.kernel, kind.tiles(target))
     for narrow, windows in ((False, SHARED_WINDOWS), (True, NARROW_WINDOWS)):
         for (taps, stride, gap), integers in itertools.product((*windows, ANY_WINDOW), _BOTH):
             window = {"taps": taps, "stride": stride, "dilation": gap}
             yield "depthwise.depthwise", window | {"narrow": narrow, "integers": integers}
     yield from _each("matrices.windows", staged=[kind.inputs.name for kind in formats])
-    computed = choose_tile(target, Format.FLOAT32, 2 * target.lanes)
+    computed = Format.FLOAT32.best_tile(target, 2 * target.lanes)
     yield "matrices.pack", {"vectors": computed.vectors}
     yield from _each("activations.activate", function=ACTIVATIONS)
     narrow_too = (False,) if target.byte_dot else _BOTH
@@ -99,7 +97,7 @@ def _images() -> _Variants:
 
 def _reductions() -> _Variants:
     for fold in FOLDS:
-        yield "reduction.fold", fold._asdict()
+        yield "folding.fold", fold._asdict()
     yield from _each("search.extreme", dtype=NUMBERS, smallest=_BOTH, last=_BOTH)
     yield from _each("sequence.running_sum", dtype=NUMBERS)
     yield from _each("sequence.arithmetic", dtype=RANGE_TYPES)

@@ -95,7 +95,7 @@ def _sources_digest(module: str) -> bytes:
 
 
 def _imported_by(module: str) -> set[str]:
-    found, pending = set[str](), [MODULES[module], f"{__package__}.compiler", *_SHARED]
+    found, pending = set[str](), [MODULES[module], f"{__package__}.codegen", *_SHARED]
     while pending:
         if (name := pending.pop()) not in found:
             found.add(name)

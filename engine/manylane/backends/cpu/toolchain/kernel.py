@@ -83,4 +83,4 @@ def command_for(target: Target) -> compilers.Command:
         "NUMBA_OPT": "0",  # the compiler optimizes once, after everything is inlined
         "OPENBLAS_NUM_THREADS": "1",
     }
-    return compilers.Command(f"{__package__}.compiler", tuple(environment.items()))
+    return compilers.Command(f"{__package__}.codegen", tuple(environment.items()))

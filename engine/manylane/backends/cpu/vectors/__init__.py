@@ -25,8 +25,7 @@ from manylane.backends.cpu.vectors.arithmetic import (
     where,
     with_sign,
 )
-from manylane.backends.cpu.vectors.dots import dot_bfloats, dot_bytes, dot_words
-from manylane.backends.cpu.vectors.entry import Vector, fault, kernel
+from manylane.backends.cpu.vectors.entry import Vector, fault, item_range, kernel
 from manylane.backends.cpu.vectors.memory import (
     address,
     copy_bytes,
@@ -52,14 +51,12 @@ __all__ = [
     "clamp",
     "convert",
     "copy_bytes",
-    "dot_bfloats",
-    "dot_bytes",
-    "dot_words",
     "fault",
     "first_lanes",
     "floor",
     "fma",
     "inline",
+    "item_range",
     "kernel",
     "load",
     "load_lanes",

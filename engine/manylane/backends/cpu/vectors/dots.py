@@ -1,4 +1,4 @@
-"""Dot products of narrow values that accumulate into 32-bit lanes.
+"""Dot products of the values in each 32-bit lane, which are added to that lane of a total.
 
 Each has a portable form, and uses the CPU's instruction where there is one of this width.
 """
@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
+from manylane.backends.cpu.vectors.arithmetic import fma
 from manylane.backends.cpu.vectors.primitive import (
     I32,
     LANES,
@@ -39,8 +40,8 @@ class _Bfloat(ir.Type):  # type: ignore[misc]
 
 
 @primitive
-def dot_words(code: Any, a: Typed, b: Typed) -> Typed:
-    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1], of vectors that hold int16 pairs."""
+def dot_words(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
+    """total + the two products in each lane, of vectors that hold int16 pairs."""
     feature, name = {
         128: ("sse4.2", "sse2.pmadd.wd"),
         256: ("avx2", "avx2.pmadd.wd"),
@@ -48,8 +49,9 @@ def dot_words(code: Any, a: Typed, b: Typed) -> Typed:
     }[_BITS]
     words = _as(code, a, types.int16), _as(code, b, types.int16)
     if TARGET.has(feature):
-        return Typed(VectorType(types.int32), call(code, f"llvm.x86.{name}", _INTS, *_irs(words)))
-    return Typed(VectorType(types.int32), _portable_dot(code, *words))
+        products = call(code, f"llvm.x86.{name}", _INTS, *_irs(words))
+        return Typed(total.type, code.add(total.ir, products))
+    return _portable_dot(code, *words, total)
 
 
 @primitive
@@ -59,12 +61,12 @@ def dot_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
     if TARGET.has("avx512vnni" if _BITS == 512 else "avxvnni"):
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
         return Typed(total.type, call(code, name, _INTS, total.ir, *_irs(quads)))
-    return Typed(total.type, code.add(total.ir, _portable_dot(code, *quads)))
+    return _portable_dot(code, *quads, total)
 
 
 @primitive
-def dot_small_bytes(code: Any, unsigned: Typed, signed: Typed) -> Typed:
-    """The four products in each lane, where each pair is known not to saturate 16 bits."""
+def dot_small_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
+    """The same, where each pair is known not to saturate 16 bits."""
     feature, name = {
         128: ("sse4.2", "ssse3.pmadd.ub.sw.128"),
         256: ("avx2", "avx2.pmadd.ub.sw"),
@@ -72,10 +74,11 @@ def dot_small_bytes(code: Any, unsigned: Typed, signed: Typed) -> Typed:
     }[_BITS]
     quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
     if not TARGET.has(feature):
-        return Typed(VectorType(types.int32), _portable_dot(code, *quads))
+        return _portable_dot(code, *quads, total)
     words = VectorType(types.int16, _BITS // 16)
     pairs = call(code, f"llvm.x86.{name}", llvm_type(words), *_irs(quads))
-    return dot_words(code, Typed(words, pairs), Typed(words, llvm_type(words)([1] * words.lanes)))
+    ones = llvm_type(words)([1] * words.lanes)
+    return dot_words(code, Typed(words, pairs), Typed(words, ones), total)
 
 
 @primitive
@@ -101,10 +104,14 @@ def _irs(vectors: tuple[Typed, ...]) -> list[Any]:
     return [vector.ir for vector in vectors]
 
 
-def _portable_dot(code: Any, a: Typed, b: Typed) -> Any:
+def _portable_dot(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
     count = a.type.lanes
     products = code.mul(*(coerce(code, each, VectorType(types.int32, count)) for each in (a, b)))
-    total = _INTS(None)
+    sums = _INTS(None)
     for first in range(group := count // LANES):
-        total = code.add(total, shuffle(code, products, products, range(first, count, group)))
-    return total
+        sums = code.add(sums, shuffle(code, products, products, range(first, count, group)))
+    return Typed(total.type, code.add(total.ir, sums))
+
+
+DOTS = {each.__name__: each for each in (dot_bfloats, dot_bytes, dot_small_bytes, dot_words)}
+DOTS["dot_floats"] = fma

@@ -65,10 +65,7 @@ def kernel(function: Callable[..., int | None]) -> Entry:
 
 
 def routine(function: Callable[..., int | None]) -> Entry:
-    """A function for Python or for `call_routine` to call, with a word for each argument.
-
-    The fields of a record among them must be ints.
-    """
+    """A function for Python or for `call_routine` to call, with a word for each argument."""
     hints = _hints(function)
 
     @primitive
@@ -90,6 +87,11 @@ def call_routine(code: Any, routine: Typed, *arguments: Typed) -> Typed:
     words = [_encode(code, each) for each in arguments]
     function = code.inttoptr(routine.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
     return Typed(types.int64, code.call(function, words))
+
+
+@inline
+def item_range(item: int, chunk: int, total: int) -> range:
+    return range(item * chunk, min(total, (item + 1) * chunk))
 
 
 @inline
@@ -128,7 +130,9 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 def _encode(code: Any, value: Typed) -> Any:
     if isinstance(value.type, types.BaseTuple):
-        return code.ptrtoint(cgutils.alloca_once_value(code, value.ir), WORD)
+        fields = map(Typed, value.type, cgutils.unpack_tuple(code, value.ir))
+        words = cgutils.pack_array(code, [_encode(code, each) for each in fields])
+        return code.ptrtoint(cgutils.alloca_once_value(code, words), WORD)
     if isinstance(value.type, PointerType):
         return code.ptrtoint(value.ir, WORD)
     wide = types.float64 if is_float(value.type) else types.int64
@@ -146,7 +150,8 @@ def _decode(code: Any, word: Any, hint: Any, bases: Any) -> Typed:
         fields = []
         for index, own in enumerate(get_type_hints(hint, include_extras=True).values()):
             field = _word_at(code, word, WORD(index))
-            field = field if own in (*_WHOLE, float) else _resolve(code, field, bases)
+            if bases is not None and own not in (*_WHOLE, float):
+                field = _resolve(code, field, bases)
             fields.append(_decode(code, field, own, bases))
         return _tuple(code, fields, hint)
     kind = PointerType(getattr(types, get_args(hint)[1]))

@@ -23,6 +23,7 @@ from numba.core import (
     ssa,
     targetconfig,
     typed_passes,
+    types,
     typing,
 )
 from numba.core.analysis import dead_branch_prune
@@ -35,6 +36,16 @@ def _load_scalars(context: Any) -> None:
         importlib.import_module(f"numba.cpython.{name}")
 
 
+def _call_type(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+    """Numba would try every overload again for each call, in each round of its inference."""
+    key = function, *arguments, *dict(keywords).items()
+    if key not in _CALL_TYPES:
+        _CALL_TYPES[key] = types.BaseFunction.get_call_type(function, context, arguments, keywords)
+    return _CALL_TYPES[key]
+
+
+_CALL_TYPES: dict[tuple[Any, ...], Any] = {}
+types.Function.get_call_type = _call_type
 cpu.CPUContext.load_additional_registries = typing.Context.load_additional_registries = (
     _load_scalars
 )

@@ -1,4 +1,4 @@
-"""The formats of packed weights, on which packing and kernels agree.
+"""The formats of packed weights. Each says how it is stored, and how it is multiplied.
 
 Weights are packed in *panels*: a few header rows, then the weights of one tile's columns, step by
 step along the depth. A *step* is 32 bits of an input row: one float32, two 16-bit values or four
@@ -8,31 +8,75 @@ bytes, by the format.
 from __future__ import annotations
 
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
+from ml_dtypes import bfloat16
+
+from manylane.backends.cpu.isa import Target
 
 # The header's rows, each with one 32-bit value per column. Each format has the first few.
 BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
 
+# Rows, vectors, and the share of the peak rate that such a tile gets: with 32 registers, and 16.
+_ROOMY = (6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.95), (8, 1, 0.75)
+_TIGHT = (6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)
+_WIDENING = (6, 2, 1.0), (8, 1, 0.75)
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+    columns: int
+
 
 class Format(Enum):
-    """The types that inputs are staged in and weights stored in, and the rows of a header."""
+    """
+    inputs, weights: the types that inputs are staged in and weights are stored in.
+    dot: which of the vector layer's `DOTS` multiplies one step.
+    tight: the tiles for 16 registers, of which products without VNNI need some for what is between.
+    """
 
-    FLOAT32 = "real numbers", np.float32, np.float32, 2
-    BFLOAT16 = "real numbers, as their upper halves", np.uint16, np.uint16, 2
-    BYTES = "for VNNI", np.uint8, np.int8, 4
-    SMALL_BYTES = "without VNNI, if no pair of products can saturate", np.uint8, np.int8, 4
-    WORDS = "any 8-bit weights, less their zero point", np.int16, np.int16, 4
-    WIDENED = "words, from weights of half the size", np.int16, np.int8, 4
-    OFFSET = "the same, plus an offset for each column", np.int16, np.int8, 5
-    LANEWISE = "depthwise, of floats or of bytes", np.float32, np.float32, 3
+    FLOAT32 = np.float32, np.float32, 2, "dot_floats"
+    BFLOAT16 = np.uint16, bfloat16, 2, "dot_bfloats"
+    BYTES = np.uint8, np.int8, 4, "dot_bytes"
+    """For VNNI."""
+    SMALL_BYTES = np.uint8, np.int8, 4, "dot_small_bytes", ((5, 2, 1.0), (8, 1, 0.9))
+    """Without VNNI, if no pair of products can saturate."""
+    WORDS = np.int16, np.int16, 4, "dot_words", ((6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75))
+    """Any 8-bit weights, less their zero point."""
+    WIDENED = np.int16, np.int8, 4, "dot_words", _WIDENING
+    """Words, from weights of half the size."""
+    OFFSET = np.int16, np.int8, 5, "dot_words", _WIDENING
+    """The same, plus an offset for each column."""
+    LANEWISE = np.float32, np.float32, 3, "dot_floats"
+    """Depthwise, of floats or of bytes."""
 
-    def __init__(self, _: str, inputs: type, weights: type, header_rows: int) -> None:
-        self.inputs, self.weights, self.header_rows = (
-            np.dtype(inputs),
-            np.dtype(weights),
-            header_rows,
-        )
+    def __init__(
+        self,
+        inputs: type,
+        weights: type,
+        header_rows: int,
+        dot: str,
+        tight: tuple[tuple[int, int, float], ...] = _TIGHT,
+    ) -> None:
+        self.inputs, self.weights = np.dtype(inputs), np.dtype(weights)
+        self.header_rows, self.dot, self._tight = header_rows, dot, tight
         self.step = 4 // self.inputs.itemsize
         self.step_bytes = self.step * self.weights.itemsize  # of one column
-        self.is_integer = self.weights.kind == "i"
+        self.is_integer, self.has_offsets = self.weights.kind == "i", header_rows > OFFSET
+
+    def tiles(self, target: Target) -> dict[Tile, float]:
+        """With the share of the peak rate that each gets."""
+        listed = self._tight if target.registers == 16 else _ROOMY
+        return {Tile(rows, n, n * target.lanes): share for rows, n, share in listed}
+
+    def best_tile(self, target: Target, columns: int) -> Tile:
+        """The one that wastes least on a matrix of so many columns."""
+        shares = self.tiles(target)
+        return min(shares, key=lambda t: -(-columns // t.columns) * t.vectors / shares[t])
+
+    def kernel(self, tile: Tile) -> tuple[str, dict[str, str | int]]:
+        """The name and the options of the routine that multiplies by panels of this format."""
+        options: dict[str, str | int] = {"rows": tile.rows, "vectors": tile.vectors}
+        return "sweep.sweep", {"weights_format": self.name, **options}

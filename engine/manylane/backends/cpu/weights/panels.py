@@ -1,4 +1,4 @@
-"""Choosing a tile, packing weights for it, and cutting a product into work items."""
+"""Packing weights in panels, and cutting a product into work items."""
 
 from __future__ import annotations
 
@@ -6,29 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.ops.products.records import Sweep
 from manylane.backends.cpu.parameters import Routine
-from manylane.backends.cpu.weights.formats import OFFSET, Format
+from manylane.backends.cpu.weights.formats import OFFSET, Format, Tile
 from manylane.derivations import derivation
 from manylane.graph import Array
 from manylane.tracing import ceil_div, maximum, minimum, where
-
-# By the number of registers: rows, vectors, and the share of the peak rate that such a tile gets.
-_TILES = {
-    16: [(6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)],
-    32: [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.95), (8, 1, 0.75)],
-}
-# With 16 registers, integer products without VNNI need some of them for what lies between.
-_CROWDED_TILES = {
-    Format.WORDS: [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.75)],
-    Format.WIDENED: [(6, 2, 1.0), (8, 1, 0.75)],
-    Format.OFFSET: [(6, 2, 1.0), (8, 1, 0.75)],
-    Format.SMALL_BYTES: [(5, 2, 1.0), (8, 1, 0.9)],
-}
 
 _CYCLES_PER_ITEM = 250_000
 _FEWEST_CYCLES = 5_000
@@ -36,25 +21,6 @@ _ITEMS_WANTED = 8
 _CACHED_WEIGHT_BYTES = 160 << 10
 _CACHED_ROW_BYTES = 256 << 10
 _COLUMNS_PER_STAGING = 128
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
-    columns: int
-
-
-def tiles_of(target: Target, kind: Format) -> dict[Tile, float]:
-    """With the share of the peak rate that each gets."""
-    crowded = _CROWDED_TILES.get(kind) if target.registers == 16 else None
-    listed = crowded or _TILES[target.registers]
-    return {Tile(rows, vectors, vectors * target.lanes): share for rows, vectors, share in listed}
-
-
-def choose_tile(target: Target, kind: Format, columns: int) -> Tile:
-    """The tile that wastes least on a matrix of so many columns."""
-    shares = tiles_of(target, kind)
-    return min(shares, key=lambda t: ceil_div(columns, t.columns) * t.vectors / shares[t])
 
 
 class Panels(NamedTuple):
@@ -80,6 +46,27 @@ class Panels(NamedTuple):
         blocks = ceil_div(self.count, block_panels)
         return Sweep(*self[2:], y_stride, block_panels, blocks, rows_outer)
 
+    @derivation
+    def pack(self, weights: Array, header: Mapping[int, Array]) -> Array:
+        """Of [groups, segments, run, columns], with header rows of [groups, columns] or less."""
+        groups, kind, width = len(weights), self.kind, self.tile.columns
+        if kind.has_offsets:
+            offsets = weights.min((1, 2)) + 128
+            weights = weights - offsets[:, None, None]
+            header = {**header, OFFSET: np.repeat(offsets, 2, axis=-1).view(np.int32)}
+        packed = np.zeros((groups, self.count, self.panel_bytes), np.uint8)
+        header_bytes = 4 * kind.header_rows * width
+        rows = packed[..., :header_bytes].reshape(groups, self.count, kind.header_rows, -1)
+        for row, values in header.items():
+            target = rows[:, :, row].view(values.dtype)
+            _spread(np.full((groups, self.columns), values), target)
+        body = packed[..., header_bytes:].view(kind.weights)
+        body = body.reshape(groups, self.count, self.segments, self.steps, width, kind.step)
+        for within in range(kind.step):
+            values = weights[:, :, within :: kind.step]
+            _spread(values, body[:, :, :, : values.shape[2], :, within])
+        return packed
+
 
 def lay_out(kind: Format, tile: Tile, routine: Routine, shape: Sequence[int]) -> Panels:
     """For [segments, run, columns]."""
@@ -87,29 +74,6 @@ def lay_out(kind: Format, tile: Tile, routine: Routine, shape: Sequence[int]) ->
     steps = ceil_div(run, kind.step)
     per_column = 4 * kind.header_rows + segments * steps * kind.step_bytes
     return Panels(kind, tile, routine, columns, segments, steps, tile.columns * per_column)
-
-
-@derivation
-def pack(weights: Array, panels: Panels, header: Mapping[int, Array]) -> Array:
-    """Packs [groups, segments, run, columns], with header rows of [groups, columns] or less."""
-    (groups, segments, _, columns), kind, tile = weights.shape, panels.kind, panels.tile
-    if kind is Format.OFFSET:
-        offsets = weights.min((1, 2)) + 128
-        weights = weights - offsets[:, None, None]
-        header = {**header, OFFSET: np.repeat(offsets, 2, axis=-1).view(np.int32)}
-    packed = np.zeros((groups, panels.count, panels.panel_bytes), np.uint8)
-    header_bytes = 4 * kind.header_rows * tile.columns
-    rows = packed[..., :header_bytes].reshape(groups, panels.count, kind.header_rows, -1)
-    for row, values in header.items():
-        _spread(np.full((groups, columns), values), rows[:, :, row].view(values.dtype))
-    body = packed[..., header_bytes:].view(
-        ml_dtypes.bfloat16 if kind is Format.BFLOAT16 else kind.weights
-    )
-    body = body.reshape(groups, panels.count, segments, panels.steps, tile.columns, kind.step)
-    for within in range(kind.step):
-        values = weights[:, :, within :: kind.step]
-        _spread(values, body[:, :, :, : values.shape[2], :, within])
-    return packed
 
 
 def _spread(values: Array, target: Array) -> None:

@@ -117,8 +117,9 @@ class Attention(CpuWorkload):
         super().__init__(layer, settings)
         self.kernel = self.use("attention.attention")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (q, k, v), mask = inputs[:3], (*inputs, None)[3]
+    def arrange(
+        self, tape: Tape, q: Operand, k: Operand, v: Operand, mask: Operand | None = None
+    ) -> Operand:
         shapes = q.shape, k.shape, v.shape, mask.shape if mask else ()
         orders = self.attributes["orders"]
         batch, heads, queries, keys, depth, width = branching(

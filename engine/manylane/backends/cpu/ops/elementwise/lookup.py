@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.elementwise.instructions import QUANTIZERS
 from manylane.backends.cpu.ops.elementwise.records import LookupStep
-from manylane.backends.cpu.ops.elementwise.translation import QUANTIZERS
 from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
@@ -45,8 +44,8 @@ class Lookup(CpuWorkload):
         changes = np.concatenate([rows[:, :1], rows[:, 1:] ^ rows[:, :-1]], axis=1)
         self.table, self.changes = known(rows), known(changes)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], tape.allocate(inputs[0].shape, self.dtypes[0])
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        y = tape.allocate(x.shape, self.dtypes[0])
         items, chunk = split(x.count, 0.15, multiple=64)
         tape.emit(self.kernel, items, LookupStep(x, y, self.table, self.changes, x.count, chunk))
         tape.count(x.count)

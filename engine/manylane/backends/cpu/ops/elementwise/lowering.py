@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from manylane.backends.cpu.ops.elementwise.chain import Chain, Value, constant
-from manylane.backends.cpu.ops.elementwise.lookup import Lookup, tabulated_input
-from manylane.backends.cpu.ops.elementwise.requantization import requantize
-from manylane.backends.cpu.ops.elementwise.translation import (
+from manylane.backends.cpu.ops.elementwise.instructions import (
     QUANTIZERS,
     TYPES,
     is_elementwise,
     translate,
 )
+from manylane.backends.cpu.ops.elementwise.lookup import Lookup, tabulated_input
+from manylane.backends.cpu.ops.elementwise.requantization import requantize
 from manylane.backends.cpu.ops.movement.strided import StridedCopy
 from manylane.backends.cpu.workload import Settings
 from manylane.backends.native.operands import Operand
@@ -90,7 +90,7 @@ class Elementwise(StridedCopy):
             values[_Feed(slots[layer.output])] = translate(self.chain, layer, operands)
         return value(part[-1].output)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+    def arrange(self, tape: Tape, *inputs: Operand) -> Operand:
         tensors = list(inputs)
         for op, attributes, slots, dtype in self.rules:
             given = [None if slot is None else tensors[slot] for slot in slots]

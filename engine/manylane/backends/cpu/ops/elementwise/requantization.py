@@ -9,7 +9,7 @@ import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED, bounds_of
 from manylane.backends.cpu.ops.elementwise.chain import Chain, Value, constant
-from manylane.backends.cpu.ops.elementwise.translation import is_elementwise
+from manylane.backends.cpu.ops.elementwise.instructions import is_elementwise
 from manylane.backends.cpu.workload import FLOAT
 from manylane.graph import Layer, Tensor
 

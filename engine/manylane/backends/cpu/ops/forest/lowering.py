@@ -46,8 +46,8 @@ class Forest(CpuWorkload):
         last_feature = np.array([tables["features"].max(initial=-1)])
         self.attributes = {"features": last_feature, "targets": tables["targets"]}
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        y = self.output(tape, x)
         (rows, targets), count = y.shape, self.trees.total
         totals = tape.allocate(y.shape, np.dtype(np.float64))
         items, chunk = split(rows, 10 + targets + 2 * self.depth * min(count, _TREES_PER_STEP))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.chain import Chain
-from manylane.backends.cpu.ops.elementwise.translation import is_elementwise, translate
+from manylane.backends.cpu.ops.elementwise.instructions import is_elementwise, translate
 from manylane.backends.cpu.ops.gathering.records import ColumnsStep, ElementsStep, SlicesStep
 from manylane.backends.cpu.ops.movement.strided import (
     TILE_BYTES,
@@ -93,8 +92,8 @@ class Gather(Indexed, StridedCopy):
             self.columns = self.use("gather.columns", itemsize=self.itemsize)
         self.run = _consecutive(layer.operand(1))
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        return self.take(tape, inputs[0], inputs[1], self.attributes["axis"])
+    def arrange(self, tape: Tape, x: Operand, indices: Operand) -> Operand:
+        return self.take(tape, x, indices, self.attributes["axis"])
 
     def take(self, tape: Tape, x: Operand, indices: Operand, axis: int) -> Operand:
         axis = normalize_axis(axis, len(x.shape))
@@ -156,11 +155,10 @@ class DequantizedGather(Gather):
         operands = [self.chain.input(each.dtype) for each in source.operands]
         self.chain.finish(translate(self.chain, source, operands))
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        table, indices, *levels = inputs
-        stored = super().arrange(tape, table, indices)
-        levels = [self._aligned(tape, each, len(table.shape), indices) for each in levels]
-        return self.chain.emit(tape, [stored, *levels], stored.shape)
+    def arrange(self, tape: Tape, x: Operand, indices: Operand, *levels: Operand) -> Operand:
+        stored = super().arrange(tape, x, indices)
+        aligned = [self._aligned(tape, each, len(x.shape), indices) for each in levels]
+        return self.chain.emit(tape, [stored, *aligned], stored.shape)
 
     def _aligned(self, tape: Tape, level: Operand, rank: int, indices: Operand) -> Operand:
         """A scale or a zero point, shaped to broadcast against what was gathered."""
@@ -188,8 +186,8 @@ class GatherND(Indexed):
         super().__init__(layer, settings)
         self.kernel = self.use("gather.slices")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, indices), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand, indices: Operand) -> Operand:
+        y = self.output(tape, x, indices)
         first, depth = self.attributes["batch_dims"], int(indices.shape[-1])
         self.emit_slices(tape, self.kernel, (x, indices, y), first, depth, batched=True)
         return y
@@ -202,8 +200,8 @@ class GatherElements(Indexed):
         super().__init__(layer, settings)
         self.kernel = self.use("gather.elements", itemsize=self.itemsize)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, indices), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand, indices: Operand) -> Operand:
+        y = self.output(tape, x, indices)
         for _ in when(y.count):
             self._emit(tape, x, indices, y)
         return y

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.images.cutting import cut
+from manylane.backends.cpu.ops.images.quantized import Requantization, Requantizing
 from manylane.backends.cpu.ops.images.records import Codes, PoolStep, Slide
-from manylane.backends.cpu.ops.images.tiles import Requantization, TiledWorkload, cut
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -25,7 +25,7 @@ _RUN = 64
 _FLAT = Slide(1, 1, 1, 1, 1, 0, 0, 1)
 
 
-class Pool(TiledWorkload):
+class Pool(Requantizing):
     ops = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 
     @classmethod
@@ -51,8 +51,8 @@ class Pool(TiledWorkload):
             "pooling.pool", average=average, dtype=dtype.name, requantizes=self.requantizes
         )
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, channels_last = inputs[0], self.attributes["channels_last"]
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        channels_last = self.attributes["channels_last"]
         y = self.output(tape, x)
         spatial = x.shape[1:-1] if channels_last else x.shape[2:]
         axes = [] if self.op.startswith("Global") else self._slides(spatial)

@@ -61,7 +61,7 @@ class Stretch(NamedTuple):
     weights: Floats
 
 
-class Tiles(NamedTuple):
+class Regions(NamedTuple):
     """Output rows of channels-last pixels, cut into tiles of `columns` pixels by `block` channels.
 
     An item takes one tile from each of `chunk` rows. A tile of several pixels has all channels.
@@ -81,7 +81,7 @@ class PoolStep(NamedTuple):
     gain: float
     fewest: int
     codes: Codes
-    tiles: Tiles
+    tiles: Regions
     depth: Slide
     height: Slide
     width: Slide
@@ -94,7 +94,7 @@ class ResizeStep(NamedTuple):
     gain: float
     outside: float
     codes: Codes
-    tiles: Tiles
+    tiles: Regions
     height: Stretch
     width: Stretch
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.images.cutting import cut
+from manylane.backends.cpu.ops.images.quantized import Requantization, Requantizing
 from manylane.backends.cpu.ops.images.records import ResizeStep, Sampler, SampleStep, Stretch
-from manylane.backends.cpu.ops.images.tiles import Requantization, TiledWorkload, cut
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
@@ -28,7 +28,7 @@ _MOST_TAPS = SCRATCH_BYTES // 1024
 _UNCHANGED = Stretch(1, 1, 1, known([0]), known(np.ones(1, FLOAT)))
 
 
-class Resize(TiledWorkload):
+class Resize(Requantizing):
     ops = ("Resize",)
 
     @classmethod
@@ -57,9 +57,9 @@ class Resize(TiledWorkload):
         self.kernel = self.use("resize.resize", dtype=dtype.name)
         self.sample = self.use("sampling.sample")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], self.output(tape, *inputs)
-        stretches = branching(lambda: changing_axes(*inputs, **self.attributes))
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        y = self.output(tape, x, *others)
+        stretches = branching(lambda: changing_axes(x, *others, **self.attributes))
         for _ in when(y.count):
             tables = {each.axis: self._table(tape, each) for each in stretches}
             tape.count(2 * y.count * sum(each.taps for each in tables.values()))

@@ -35,8 +35,7 @@ class Transpose(StridedCopy):
     ops: ClassVar[tuple[str, ...]] = ("Transpose",)
     transposes = True
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x = inputs[0]
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
         return self.permute(tape, x, x.shape, permutation(len(x.shape), self.attributes["perm"]))
 
     def permute(self, tape: Tape, x: Operand, dims: Sequence[int], order: Sequence[int]) -> Operand:
@@ -49,8 +48,8 @@ class Blocks(Transpose):
 
     ops = ("DepthToSpace", "SpaceToDepth")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape, side = inputs[0], self.shapes(*inputs)[0], self.attributes["blocksize"]
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        shape, side = self.shapes(x)[0], self.attributes["blocksize"]
         channels = "cij" if self.attributes.get("mode") == "CRD" else "ijc"
         deep_shape = x.shape if self.op == "DepthToSpace" else shape
         if self.attributes["channels_last"]:
@@ -68,9 +67,9 @@ class Blocks(Transpose):
 class Slice(StridedCopy):
     ops = ("Slice",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, start, shape, strides = inputs[0], 0, [], []
-        spans: list[Any] = branching(lambda: slice_spans(*inputs))
+    def arrange(self, tape: Tape, x: Operand, *bounds: Any) -> Operand:
+        start, shape, strides = 0, [], []
+        spans: list[Any] = branching(lambda: slice_spans(x, *bounds))
         for span, stride in zip(spans, strides_of(x.shape, self.itemsize), strict=True):
             start += span.start * stride
             shape.append(span.length)
@@ -81,17 +80,18 @@ class Slice(StridedCopy):
 class Expand(StridedCopy):
     ops = ("Expand",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
+    def arrange(self, tape: Tape, x: Operand, sizes: Operand) -> Operand:
+        shape = self.shapes(x, sizes)[0]
         return self.read(tape, x, shape, shape, broadcast_strides(x.shape, self.itemsize, shape))
 
 
 class Tile(StridedCopy):
     ops = ("Tile",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, repeats), shape = inputs, self.shapes(*inputs)[0]
-        lengths = [n for pair in zip(repeats.ints(), x.shape, strict=True) for n in pair]
+    def arrange(self, tape: Tape, x: Operand, repeats: Operand) -> Operand:
+        shape = self.shapes(x, repeats)[0]
+        counts: Sequence[Any] = repeats.ints()
+        lengths = [n for pair in zip(counts, x.shape, strict=True) for n in pair]
         strides = [n for stride in strides_of(x.shape, self.itemsize) for n in (0, stride)]
         return self.read(tape, x, shape, lengths, strides)
 
@@ -99,8 +99,8 @@ class Tile(StridedCopy):
 class ConstantOfShape(StridedCopy):
     ops = ("ConstantOfShape",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        shape, value = self.shapes(*inputs)[0], self.attributes["value"]
+    def arrange(self, tape: Tape, sizes: Operand) -> Operand:
+        shape, value = self.shapes(sizes)[0], self.attributes["value"]
         element = known(np.float32(0) if value is None else value)
         return self.read(tape, element, shape, shape, [0] * len(shape))
 
@@ -108,7 +108,7 @@ class ConstantOfShape(StridedCopy):
 class Joining(Movement):
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.kernel = self.use("movement.join")
+        self.kernel = self.use("bytewise.join")
 
     def rows(self, whole: Operand) -> int:
         return math.prod(whole.shape[: self.attributes["axis"]])
@@ -124,7 +124,7 @@ class Joining(Movement):
 class Concat(Joining):
     ops = ("Concat",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
+    def arrange(self, tape: Tape, *inputs: Operand) -> Operand:
         shape, parts = self.shapes(*inputs)[0], [x for x in inputs if not surely(x.count == 0)]
         if len(parts) == 1:
             return parts[0].view(shape)
@@ -136,8 +136,8 @@ class Concat(Joining):
 class Split(Joining):
     ops = ("Split",)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x, shapes = inputs[0], self.shapes(*inputs)
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> list[Operand]:
+        shapes = self.shapes(x, *others)
         if surely(self.rows(x) == 1):
             starts = itertools.accumulate(map(math.prod, shapes), initial=0)
             return list(map(x.view, shapes, starts))
@@ -153,12 +153,18 @@ class Pad(StridedCopy):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.border = self.use("movement.border")
+        self.border = self.use("bytewise.border")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
-        value = inputs[2] if len(inputs) > 2 else None
-        widths: list[Any] = branching(lambda: pad_widths(x, inputs[1], *inputs[3:]))
+    def arrange(
+        self,
+        tape: Tape,
+        x: Operand,
+        pads: Operand,
+        value: Operand | None = None,
+        axes: Operand | None = None,
+    ) -> Operand:
+        shape = self.shapes(x, pads, value, axes)[0]
+        widths: list[Any] = branching(lambda: pad_widths(x, pads, axes))
         x_strides, y_strides = (strides_of(each, self.itemsize) for each in (x.shape, shape))
         kept, x_start, y_start = [], 0, 0
         for axis, (before, after) in enumerate(widths):
@@ -204,11 +210,10 @@ class Trilu(Movement):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.kernel = self.use("movement.triangle")
+        self.kernel = self.use("bytewise.triangle")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], self.output(tape, *inputs)
-        diagonal, upper = inputs[1] if len(inputs) > 1 else (0,), bool(self.attributes["upper"])
+    def arrange(self, tape: Tape, x: Operand, k: Operand | None = None) -> Operand:
+        y, diagonal, upper = self.output(tape, x, k), k or (0,), bool(self.attributes["upper"])
         for _ in when(x.count):
             tiles = cover_rows(math.prod(x.shape[:-1]), x.shape[-1] * self.itemsize, _DIVISIONS_NS)
             step = TriangleStep(x, y, diagonal, upper, self.itemsize, x.shape[-2], tiles)
@@ -227,8 +232,8 @@ class Range(CpuWorkload):
         super().__init__(layer, settings)
         self.kernel = self.use("sequence.arithmetic", dtype=layer.output.dtype.name)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (start, _, delta), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, start: Operand, limit: Operand, delta: Operand) -> Operand:
+        y = self.output(tape, start, limit, delta)
         terms = *start.ints(), *delta.ints()
         items, chunk = split(y.count, 0.5)
         tape.emit(self.kernel, items, RangeStep(terms, y, y.count, chunk))

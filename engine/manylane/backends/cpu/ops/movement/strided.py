@@ -104,7 +104,7 @@ class StridedCopy(Movement):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.strided = self.use("movement.strided")
+        self.strided = self.use("bytewise.strided")
         if self.transposes:
             self.tiled = self.use("transpose.tiled", itemsize=self.itemsize)
 

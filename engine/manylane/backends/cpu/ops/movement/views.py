@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from manylane.backends.cpu.workload import CpuWorkload
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -17,7 +15,7 @@ class Reshape(CpuWorkload):
     def accepts(cls, layer: Layer) -> bool:
         return True
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        shape = self.shapes(x, *others)[0]
         tape.check_size(shape, x.dtype)
         return x.view(shape)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from manylane.backends.cpu.ops.images.tiles import cut
+from manylane.backends.cpu.ops.images.cutting import cut
 from manylane.backends.cpu.ops.normalization.records import (
     ApplyStep,
     Groups,
@@ -37,8 +36,8 @@ class GroupNormalization(CpuWorkload):
         super().__init__(layer, settings)
         self.steps = [self.use(f"groups.{name}") for name in ("moments", "merge", "apply")]
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, scale, bias), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand, scale: Operand, bias: Operand) -> Operand:
+        y = self.output(tape, x, scale, bias)
         for _ in when(x.count):
             self._emit(tape, x, scale, bias, y)
         return y
@@ -78,8 +77,8 @@ class LocalResponse(CpuWorkload):
         super().__init__(layer, settings)
         self.kernel = self.use("groups.local_response")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        y = self.output(tape, x)
         for _ in when(x.count):
             images, channels, *spatial = x.shape
             work = 10 + minimum(self.attributes["size"], channels)

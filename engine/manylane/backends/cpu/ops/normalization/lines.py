@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -37,9 +37,8 @@ class AlongAxis(CpuWorkload):
         kind = _KINDS.get(layer.op) or f"l{layer.attributes['p']}"
         self.kernel = self.use("lines.normalize", kind=kind)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, y = inputs[0], self.output(tape, *inputs)
-        scale, bias = (*inputs, None, None)[1:3]
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        y, (scale, bias) = self.output(tape, x, *others), (*others, None, None)[:2]
         if scale and bias is None and self.op == "LayerNormalization":
             bias = known(np.zeros([*map(int, scale.shape)], FLOAT))
         length, inner = self.extents(x.shape, self.attributes["axis"] % len(x.shape))

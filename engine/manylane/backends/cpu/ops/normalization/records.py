@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from manylane.backends.cpu.ops.images.records import Tiles
+from manylane.backends.cpu.ops.images.records import Regions
 from manylane.backends.cpu.parameters import Floats
 
 KINDS = ("softmax", "log_softmax", "layer", "rms", "l1", "l2")
@@ -63,7 +63,7 @@ class ApplyStep(NamedTuple):
     bias: Floats
     y: Floats
     groups: Groups
-    tiles: Tiles
+    tiles: Regions
 
 
 class ResponseStep(NamedTuple):
@@ -74,7 +74,7 @@ class ResponseStep(NamedTuple):
     alpha: float
     beta: float
     bias: float
-    tiles: Tiles
+    tiles: Regions
 
 
 class LinesStep(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.dense import PackedMatrix, keep_panels
-from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.packed import PackedMatrix, keep_panels
+from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import (
     ANY_WINDOW,
     NARROW_WINDOWS,
@@ -17,12 +17,13 @@ from manylane.backends.cpu.ops.products.records import (
     Axis,
     DepthwiseStep,
     OverlapStep,
+    Rescaling,
     WindowsStep,
 )
-from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header, rescaling
+from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header
 from manylane.backends.cpu.weights.choice import choose_format
-from manylane.backends.cpu.weights.formats import SLOPE, SUMS, Format
-from manylane.backends.cpu.weights.panels import Tile, divide, lay_out, pack
+from manylane.backends.cpu.weights.formats import SLOPE, SUMS, Format, Tile
+from manylane.backends.cpu.weights.panels import divide, lay_out
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
@@ -51,13 +52,7 @@ class Windowed(Weighted):
         self.panels, self.packed = keep_panels(self, kind, weights, rows)
 
     def emit(
-        self,
-        tape: Tape,
-        x: Operand,
-        y: Operand,
-        residual: Operand | None,
-        scales: Operand | None,
-        zeros: Operand | None,
+        self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, rescaling: Rescaling
     ) -> None:
         is_matrix, channels = not self.kernel_shape, self.depth // math.prod(self.kernel_shape)
         if is_matrix:
@@ -67,7 +62,7 @@ class Windowed(Weighted):
         if all(
             axis.taps == axis.stride == 1 and surely(axis.size == axis.outputs) for axis in axes
         ):
-            images = images if scales else 1
+            images = images if rescaling.scales else 1
             axes = _matrix_axes(y.count // self.channels // images)
         depth, height, width = axes
         planes = images * depth.outputs * self.groups
@@ -79,8 +74,7 @@ class Windowed(Weighted):
         _check_scratch(depth.taps * channels, height, width, 8 * shape.segments)
         step = WindowsStep(
             x, self.packed, residual, y, depth, height, width, self.groups, channels,
-            self.panels.nbytes, shape, self.ending, *self.bounds, self.levels,
-            scales, zeros, rescaling(x, scales, zeros, per_row=is_matrix),
+            self.panels.nbytes, shape, self.ending, self.levels, rescaling,
         )  # fmt: skip
         tape.emit(self.kernel, planes * height.blocks * width.blocks * shape.panel_blocks, step)
 
@@ -89,14 +83,12 @@ class Depthwise(Weighted):
     def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
         super().__init__(layer, settings, linear)
         lanes, order = self.target.lanes, np.arange(self.channels)
-        if (
-            self.channels > lanes and self.channels % lanes
-        ):  # the last vector overlaps its neighbour
+        if self.channels > lanes and self.channels % lanes:  # the last two vectors overlap
             order = np.concatenate([order[: self.channels // lanes * lanes], order[-lanes:]])
         weights = linear.weights.reshape(self.channels, -1)[order].T
         rows = {row: values[:, order] for row, values in header(linear).items()}
         panels = lay_out(Format.LANEWISE, Tile(1, 1, lanes), None, weights[None].shape)
-        self.packed = self.keep(pack(weights[None, None], panels, rows))
+        self.packed = self.keep(panels.pack(weights[None, None], rows))
         self.slopes = self.keep(header(linear)[SLOPE].copy()) if self.ending.activation else None
         taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)
         stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
@@ -105,31 +97,19 @@ class Depthwise(Weighted):
         is_listed = (taps, stride, dilation) in (NARROW_WINDOWS if narrow else SHARED_WINDOWS)
         if not is_listed or padding > (taps - 1) * dilation:
             taps, stride, dilation = ANY_WINDOW
-        self.kernel = self.use(
-            "depthwise.depthwise",
-            taps=taps,
-            stride=stride,
-            dilation=dilation,
-            narrow=narrow,
-            integers=linear.scale is not None,
-        )
+        options = {"taps": taps, "stride": stride, "dilation": dilation, "narrow": narrow}
+        self.kernel = self.use("depthwise.depthwise", integers=linear.scale is not None, **options)
 
     def emit(
-        self,
-        tape: Tape,
-        x: Operand,
-        y: Operand,
-        residual: Operand | None,
-        scales: Operand | None,
-        zeros: Operand | None,
+        self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, rescaling: Rescaling
     ) -> None:
         _, height, width = _axes(x, y, self.window(x))
         pixel_ns = ceil_div(self.channels, self.target.lanes) * (1 + self.depth / 6)
         pixels = split(y.count // self.channels, pixel_ns).size
         height, width = _blocks(height, width, maximum(pixels, 8))
         step = DepthwiseStep(
-            x, self.packed, y, height, width, self.channels, self.ending, self.slopes, *self.bounds,
-            self.levels, scales, zeros, rescaling(x, scales, zeros, per_row=False).per_image,
+            x, self.packed, y, height, width, self.channels, self.ending, self.slopes,
+            self.levels, rescaling,
         )  # fmt: skip
         tape.emit(self.kernel, x.shape[0] * height.blocks * width.blocks, step)
 
@@ -146,9 +126,9 @@ class Transposed(Weighted):
         self.kernel = self.use("overlap.overlap")
         self.sliding |= {key: self.attributes[key] for key in ("output_padding", "output_shape")}
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        y = super().arrange(tape, *inputs)
-        tape.count(2 * inputs[0].count * self.matrix.columns)
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        y = super().arrange(tape, x, *others)
+        tape.count(2 * x.count * self.matrix.columns)
         return y
 
     def emit(self, tape: Tape, x: Operand, y: Operand, *_: Any) -> None:
@@ -161,7 +141,7 @@ class Transposed(Weighted):
         items, chunk = split(pixels, 5 * math.prod(self.kernel_shape) + taps.count / pixels / 4)
         step = OverlapStep(
             taps, self.header, y, depth, height, width, matrix.groups,
-            self.channels // matrix.groups, pixels, chunk, self.ending, *self.bounds,
+            self.channels // matrix.groups, pixels, chunk, self.ending,
         )  # fmt: skip
         tape.emit(self.kernel, items, step)
 
@@ -172,16 +152,8 @@ def _matrix_axes(rows: int) -> Sequence[Axis]:
 
 def _axes(x: Operand, y: Operand, geometry: Window) -> Sequence[Axis]:
     """Depth, height and width, each in one block."""
-    columns = (
-        y.shape[1:-1],
-        geometry.kernel,
-        geometry.strides,
-        geometry.dilations,
-        geometry.before,
-    )
-    axes = [
-        Axis._make((*each, each[1], 1, 0)) for each in zip(x.shape[1:-1], *columns, strict=True)
-    ]
+    columns = x.shape[1:-1], y.shape[1:-1], *geometry[:4]
+    axes = [Axis._make((*each, each[1], 1, 0)) for each in zip(*columns, strict=True)]
     depth, height, width = (_POINT, _POINT, *axes)[-3:]
     return depth._replace(block=1, blocks=depth.outputs, unfolded=1), height, width
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from manylane.backends.cpu.ops.products import winograd
 from manylane.backends.cpu.ops.products.convolution import Depthwise, Transposed, Windowed
-from manylane.backends.cpu.ops.products.linear import Linear, find_linear
 from manylane.backends.cpu.ops.products.matmul import Dense
+from manylane.backends.cpu.ops.products.recognition import Linear, find_linear
 from manylane.backends.cpu.ops.products.weighted import Weighted
 from manylane.backends.cpu.weights.choice import WIDENED_FROM_BYTES, fits_half
 from manylane.backends.cpu.weights.winograd import WinogradFormat

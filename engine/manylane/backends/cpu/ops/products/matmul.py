@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides, merge_axes
-from manylane.backends.cpu.ops.products.dense import PackedMatrix, emit_products, sweep_for
-from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.packed import PackedMatrix, emit_products, sweep_for
+from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import PackStep
 from manylane.backends.cpu.ops.products.weighted import Weighted, header
 from manylane.backends.cpu.weights.formats import Format
@@ -27,9 +27,7 @@ class Dense(Weighted):
         groups, weights = self.attributes.get("group", 1), linear.weights[None]
         if linear.is_convolution:
             weights = weights.reshape(groups, -1, self.depth).swapaxes(1, 2)
-        self.matrix = PackedMatrix(
-            self, weights, header(linear, groups), self.ending, linear.bounds
-        )
+        self.matrix = PackedMatrix(self, weights, header(linear, groups), self.ending)
 
     def emit(self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, *_: Any) -> None:
         self.matrix.multiply(tape, x, y, y.count // self.channels, residual)
@@ -46,8 +44,8 @@ class MatMul(CpuWorkload):
         self.pack = self.use("matrices.pack", vectors=self.tile.vectors)
         self.kernel = self.use("matrices.multiply")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (a, b), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, a: Operand, b: Operand) -> Operand:
+        y = self.output(tape, a, b)
         for _ in when(y.count):
             self._emit(tape, a, b, y)
         return y

@@ -1,5 +1,6 @@
 """What the matrix-product kernels and their lowering agree on."""
 
+import math
 from typing import NamedTuple
 
 from manylane.backends.cpu.parameters import Floats, Ints, Pointer, Routine
@@ -13,10 +14,12 @@ ANY_WINDOW = (0, 0, 0)
 
 
 class Ending(NamedTuple):
-    """What becomes of sums: float32, perhaps through an activation, or bytes of either sign."""
+    """What becomes of sums within two bounds: float32, perhaps activated, or bytes of any sign."""
 
     activation: Routine = None
     itemsize: int = 4
+    low: float = -math.inf
+    high: float = math.inf
 
 
 class Levels(NamedTuple):
@@ -77,8 +80,10 @@ class Axis(NamedTuple):
 class Rescaling(NamedTuple):
     """Where the scale and the zero point of an input that was quantized at run time are."""
 
-    per_image: int
-    per_row: int
+    scales: Floats = None
+    zeros: Pointer = None
+    per_image: int = 0
+    per_row: int = 0
 
 
 # F(4x4, 3x3) interpolates at 0, infinity and plus and minus these. They are exact in float32, and
@@ -121,12 +126,8 @@ class DepthwiseStep(NamedTuple):
     channels: int
     ending: Ending
     slopes: Floats
-    low: float
-    high: float
     levels: Levels
-    scales: Floats
-    zeros: Pointer
-    per_image: int
+    rescaling: Rescaling
 
 
 class MultiplyStep(NamedTuple):
@@ -138,8 +139,6 @@ class MultiplyStep(NamedTuple):
     layout: Matrices
     shape: Sweep
     ending: Ending
-    low: float
-    high: float
 
 
 class WindowsStep(NamedTuple):
@@ -155,11 +154,7 @@ class WindowsStep(NamedTuple):
     weights_group: int
     shape: Sweep
     ending: Ending
-    low: float
-    high: float
     levels: Levels
-    scales: Floats
-    zeros: Pointer
     rescaling: Rescaling
 
 
@@ -185,8 +180,6 @@ class OverlapStep(NamedTuple):
     pixels: int
     chunk: int
     ending: Ending
-    low: float
-    high: float
 
 
 class WinogradStep(NamedTuple):
@@ -204,5 +197,3 @@ class WinogradStep(NamedTuple):
     items: int
     shape: Sweep
     ending: Ending
-    low: float
-    high: float

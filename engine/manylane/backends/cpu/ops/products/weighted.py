@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 
 from manylane.backends.cpu.ops.movement.lowering import Expand
 from manylane.backends.cpu.ops.movement.tiling import broadcast_strides
-from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import Ending, Levels, Rescaling
 from manylane.backends.cpu.weights.formats import BIAS, SCALE, SLOPE
 from manylane.backends.cpu.workload import CpuWorkload, Settings
@@ -31,12 +30,12 @@ class Weighted(CpuWorkload):
     def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
         super().__init__(layer, settings)
         self.op, self.attributes = linear.anchor.op, linear.anchor.attributes
-        self.bounds, self.channels = linear.bounds, linear.channels
+        self.channels = linear.channels
         flip, activation = 128 * (linear.x.dtype == np.int8), None
         if linear.activation != "none":
             activation = self.use("activations.activate", function=linear.activation)
         self.levels = Levels(linear.zero + flip, flip)
-        self.ending = Ending(activation, linear.y.dtype.itemsize)
+        self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds)
         self.depth = linear.weights.size // linear.channels
         self.kernel_shape = linear.weights.shape[2:]
         self.sliding = {key: self.attributes[key] for key in _SLIDING if key in self.attributes}
@@ -44,13 +43,13 @@ class Weighted(CpuWorkload):
             self.expand = Expand(Layer("Expand", [linear.residual], [linear.residual]), settings)
             self.kernels += self.expand.kernels
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, weights, residual, scales, zeros = inputs
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        weights, residual, scales, zeros = others
         y = self.output(tape, x, weights)
         if residual:
             residual = self._stretched(tape, residual, y)
         for _ in when(y.count):
-            self.emit(tape, x, y, residual, scales, zeros)
+            self.emit(tape, x, y, residual, _rescaling(x, scales, zeros, not self.kernel_shape))
             tape.count(2 * y.count * self.depth)
         return y
 
@@ -68,13 +67,7 @@ class Weighted(CpuWorkload):
 
     @abstractmethod
     def emit(
-        self,
-        tape: Tape,
-        x: Operand,
-        y: Operand,
-        residual: Operand | None,
-        scales: Operand | None,
-        zeros: Operand | None,
+        self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, rescaling: Rescaling
     ) -> None:
         """The shapes have been checked, and `y` is not empty."""
 
@@ -98,13 +91,14 @@ def flat_header(linear: Linear) -> Array:
     return np.concatenate([rows[BIAS], rows[SLOPE]])
 
 
-def rescaling(
+def _rescaling(
     x: Operand, scales: Operand | None, zeros: Operand | None, per_row: bool
 ) -> Rescaling:
-    count = scales.count if scales else 1
-    expected = math.prod(x.shape[:-1]) if per_row else x.shape[0]
+    if not scales:
+        return Rescaling()
+    count, expected = scales.count, math.prod(x.shape[:-1]) if per_row else x.shape[0]
     require(
         ((count == 1) | (count == expected)) & (zeros.count == count if zeros else True),
         lambda: f"it has {count} scales for an input of shape {list(x.shape)}",
     )
-    return Rescaling(0, count > 1) if per_row else Rescaling(count > 1, 0)
+    return Rescaling(scales, zeros, *((0, count > 1) if per_row else (count > 1, 0)))

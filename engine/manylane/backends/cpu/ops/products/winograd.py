@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from manylane.backends.cpu.isa import Target
-from manylane.backends.cpu.ops.products.dense import emit_products, keep_panels
-from manylane.backends.cpu.ops.products.linear import Linear
+from manylane.backends.cpu.ops.products.packed import emit_products, keep_panels
+from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import Stages, Tiling, WinogradStep
 from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header
 from manylane.backends.cpu.weights.formats import SCALE
@@ -89,7 +89,7 @@ class Winograd(Weighted):
                 None if products else x, self.levels, inputs,
                 None if inputs or products else self.packed, panels.nbytes, products, self.header,
                 None if inputs else residual, None if inputs else y,
-                tiling, self.stages, items, shape, self.ending, *self.bounds,
+                tiling, self.stages, items, shape, self.ending,
             )  # fmt: skip
             tape.emit(self.kernel, items, record)
 

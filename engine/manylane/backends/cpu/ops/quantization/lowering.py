@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from manylane.backends.cpu.ops.quantization.records import QuantizeStep, RangesStep, RowsStep
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
@@ -29,8 +28,7 @@ class DynamicQuantize(_Quantizer):
         super().__init__(layer, settings)
         self.ranges, self.kernel = self.use("dynamic.ranges"), self.use("dynamic.quantize")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x = inputs[0]
+    def arrange(self, tape: Tape, x: Operand) -> list[Operand]:
         y, scale, zero = outputs = self.outputs(tape, x)
         items, chunk = split(maximum(x.count, 1), 0.1, multiple=64)
         extremes = tape.allocate((items, 2), FLOAT)
@@ -48,8 +46,7 @@ class QuantizeRows(_Quantizer):
         super().__init__(layer, settings)
         self.kernel = self.use("dynamic.quantize_rows")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x = inputs[0]
+    def arrange(self, tape: Tape, x: Operand) -> list[Operand]:
         y, scales, zeros = outputs = self.outputs(tape, x)
         length = math.prod(x.shape[self.attributes["axis"] :])
         items, chunk = split(scales.count, 30 + length / 3)

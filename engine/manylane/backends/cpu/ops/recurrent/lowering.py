@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.dense import PackedMatrix
+from manylane.backends.cpu.ops.products.packed import PackedMatrix
 from manylane.backends.cpu.ops.recurrent.records import (
     GATES,
     MOVES_PER_STEP,
@@ -69,8 +68,8 @@ class Recurrent(CpuWorkload):
         padding = [(0, 0), (0, 0), (0, -self.hidden % lanes), *[(0, 0)] * len(rest)]
         return np.pad(gates, padding).reshape(*gates.shape[:2], -1, lanes, *rest).swapaxes(1, 2)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x = inputs[0]
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> list[Operand]:
+        inputs = x, *others
         lengths, initial_h, initial_c = (*inputs[_LENGTHS:], None, None, None)[:3]
         outputs = [tape.allocate(each, FLOAT) for each in self.shapes(*inputs)[: len(self.dtypes)]]
         y, final_h, final_c = (*outputs, None, None)[:3]

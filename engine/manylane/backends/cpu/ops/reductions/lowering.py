@@ -129,12 +129,12 @@ class Reduce(StridedCopy):
     ) -> tuple[Kernel, Operand]:
         types = {"source": source, "total": total, "result": self.partial}
         names = {role: "uint8" if each.kind == "b" else each.name for role, each in types.items()}
-        kernel = self.use("reduction.fold", operation=operation, prologue=prologue, **names)
+        kernel = self.use("folding.fold", operation=operation, prologue=prologue, **names)
         return kernel, known(np.array(_neutral(operation, total), total))
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
-        axes = reduction_axes(x, (*inputs, None)[1], self.attributes["noop_with_empty_axes"])
+    def arrange(self, tape: Tape, x: Operand, listed: Operand | None = None) -> Operand:
+        shape = self.shapes(x, listed)[0]
+        axes = reduction_axes(x, listed, self.attributes["noop_with_empty_axes"])
         first, *others = _runs(x.shape, axes)
         y = self._fold_once(tape, x, first, *self.first)
         for each in (first.result, *others):
@@ -222,9 +222,8 @@ class Search(CpuWorkload):
             last=bool(self.attributes["select_last_index"]),
         )
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
-        y = tape.allocate(shape, _INT64)
+    def arrange(self, tape: Tape, x: Operand) -> Operand:
+        y = self.output(tape, x)
         for _ in when(y.count):
             self._search(tape, x, None, y, _around(x.shape, self.attributes["axis"]))
             tape.count(x.count)
@@ -258,8 +257,8 @@ class CumSum(CpuWorkload):
         super().__init__(layer, settings)
         self.kernel = self.use("sequence.running_sum", dtype=layer.output.dtype.name)
 
-    def arrange(self, tape: Tape, *inputs: Any) -> Operand:
-        (x, axis), y = inputs, self.output(tape, *inputs)
+    def arrange(self, tape: Tape, x: Operand, axis: Operand) -> Operand:
+        y = self.output(tape, x, axis)
         outer, length, inner = _around(x.shape, axis.array.item())
         for _ in when(y.count):
             span = even_part(length, 2 * _TILE_ELEMENTS // minimum(inner, 8))

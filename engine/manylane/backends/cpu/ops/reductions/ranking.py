@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from manylane.backends.cpu.ops.reductions.records import TopKStep
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
@@ -27,8 +25,8 @@ class TopK(CpuWorkload):
         super().__init__(layer, settings)
         self.kernel = self.use("ranking.top_k")
 
-    def arrange(self, tape: Tape, *inputs: Any) -> list[Operand]:
-        x, shape = inputs[0], self.shapes(*inputs)[0]
+    def arrange(self, tape: Tape, x: Operand, wanted: Operand) -> list[Operand]:
+        shape = self.shapes(x, wanted)[0]
         values, indices = (tape.allocate(shape, dtype) for dtype in self.dtypes)
         for _ in when(values.count):
             length, k = x.shape[-1], shape[-1]

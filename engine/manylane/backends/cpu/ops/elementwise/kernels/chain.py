@@ -16,12 +16,20 @@ from manylane.backends.cpu.ops.elementwise.records import (
 from manylane.backends.cpu.ops.movement.kernels.rows import (
     copy_rows,
     fill_beyond,
-    item_range,
     locate,
     repeated_word,
 )
 from manylane.backends.cpu.ops.movement.records import Tiles
-from manylane.backends.cpu.vectors import Ints, Pointer, address, copy_bytes, inline, kernel, typed
+from manylane.backends.cpu.vectors import (
+    Ints,
+    Pointer,
+    address,
+    copy_bytes,
+    inline,
+    item_range,
+    kernel,
+    typed,
+)
 from manylane.backends.cpu.vectors.entry import call_routine, resolve
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 
 from manylane.backends.cpu.ops.gathering.records import ColumnsStep, ElementsStep, SlicesStep
-from manylane.backends.cpu.ops.movement.kernels.rows import copy_rows, item_range, locate
+from manylane.backends.cpu.ops.movement.kernels.rows import copy_rows, locate
 from manylane.backends.cpu.vectors import (
     LANES,
     Pointer,
     fault,
     inline,
+    item_range,
     kernel,
     local,
     store,

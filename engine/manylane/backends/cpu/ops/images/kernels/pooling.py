@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.ops.images.kernels.regions import Tile, find_tile, room_from
-from manylane.backends.cpu.ops.images.records import Codes, PoolStep, Slide, Tiles
+from manylane.backends.cpu.ops.images.records import Codes, PoolStep, Regions, Slide
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
@@ -70,17 +70,13 @@ def pool(average: bool, dtype: str, requantizes: bool) -> Entry:
             count = _list_rows(
                 offsets, image, plane, level, depth, height, width.size * tiles.channels
             )
+            reading = p.size, offsets, count, tile, tiles, width, blank
             if requantizes and p.codes.reads_floats:
-                gather_rows(
-                    strip, typed(p.x, work), p.size, offsets, count, tile, tiles, width, blank
-                )
+                gather_rows(strip, typed(p.x, work), *reading)
             else:
-                gather_rows(
-                    strip, typed(p.x, element), p.size, offsets, count, tile, tiles, width, blank
-                )
-            scaling = Scaling(
-                p.gain, p.fewest, p.codes, count, _counted(plane, depth) * _counted(level, height)
-            )
+                gather_rows(strip, typed(p.x, element), *reading)
+            counted = _counted(plane, depth) * _counted(level, height)
+            scaling = Scaling(p.gain, p.fewest, p.codes, count, counted)
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
             if requantizes and p.codes.writes_floats:
@@ -134,7 +130,7 @@ def _row_gatherer(combine: Any) -> Any:
         offsets: Ints,
         count: int,
         tile: Tile,
-        tiles: Tiles,
+        tiles: Regions,
         width: Slide,
         blank: Vector,
     ) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from manylane.backends.cpu.ops.images.records import Tiles
+from manylane.backends.cpu.ops.images.records import Regions
 from manylane.backends.cpu.vectors import inline
 
 
@@ -16,7 +16,7 @@ class Tile(NamedTuple):
 
 
 @inline
-def find_tile(item: int, tiles: Tiles, width: int) -> Tile:
+def find_tile(item: int, tiles: Regions, width: int) -> Tile:
     rest, block = divmod(item, (tiles.channels + tiles.block - 1) // tiles.block)
     band, strip = divmod(rest, (width + tiles.columns - 1) // tiles.columns)
     row, column, channel = band * tiles.chunk, strip * tiles.columns, block * tiles.block
@@ -31,7 +31,7 @@ def find_tile(item: int, tiles: Tiles, width: int) -> Tile:
 
 
 @inline
-def room_from(row: int, tile: Tile, tiles: Tiles, width: int) -> int:
+def room_from(row: int, tile: Tile, tiles: Regions, width: int) -> int:
     """How many elements this item has yet to write in one run, from the tile's start in `row`."""
     length = tile.columns * tile.channels
     return length * (tile.end_row - row) if length == width * tiles.channels else length

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.ops.images.kernels.regions import Tile, find_tile, room_from
-from manylane.backends.cpu.ops.images.records import Codes, ResizeStep, Tiles
+from manylane.backends.cpu.ops.images.records import Codes, Regions, ResizeStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -71,26 +71,11 @@ def resize(dtype: str) -> Entry:
                     _fill(strip, length, p.outside * p.gain)
                 elif held[slot] != source:
                     at = source * width.size * tiles.channels + tile.channel
+                    reading = p.size - at, tile, tiles, across, decoding
                     if is_bytes and codes.reads_floats:
-                        _widen(
-                            strip,
-                            typed(p.x, np.float32) + at,
-                            p.size - at,
-                            tile,
-                            tiles,
-                            across,
-                            decoding,
-                        )
+                        _widen(strip, typed(p.x, np.float32) + at, *reading)
                     else:
-                        _widen(
-                            strip,
-                            typed(p.x, element) + at,
-                            p.size - at,
-                            tile,
-                            tiles,
-                            across,
-                            decoding,
-                        )
+                        _widen(strip, typed(p.x, element) + at, *reading)
                 held[slot] = -1 if index < 0 else source
             at = (row * width.output + tile.column) * tiles.channels + tile.channel
             room = room_from(row, tile, tiles, width.output)
@@ -105,7 +90,7 @@ def resize(dtype: str) -> Entry:
 
 @inline
 def _widen(
-    strip: Floats, x: Any, room: int, tile: Tile, tiles: Tiles, taps: Taps, decoding: Decoding
+    strip: Floats, x: Any, room: int, tile: Tile, tiles: Regions, taps: Taps, decoding: Decoding
 ) -> None:
     """Resizes one source row along its width."""
     if taps.each == 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from manylane.backends.cpu.ops.images import records as r
 from manylane.backends.cpu.ops.images.records import Sampler, SampleStep
-from manylane.backends.cpu.vectors import inline, kernel, typed
+from manylane.backends.cpu.vectors import inline, item_range, kernel, typed
 
 
 @kernel
@@ -18,7 +18,7 @@ def sample(item: int, p: SampleStep) -> None:
     sampler = p.sampler
     t, taps = typed(p.terms, np.float64), sampler.taps
     last = int(t[r.SIZE]) - 1
-    for output in range(item * sampler.chunk, min(int(t[r.LENGTH]), (item + 1) * sampler.chunk)):
+    for output in item_range(item, sampler.chunk, int(t[r.LENGTH])):
         places, shares = p.indices + output * taps, p.weights + output * taps
         source = _source(sampler.transformation, t, float(output))
         if sampler.is_unchanged:

@@ -22,11 +22,6 @@ LONG_ROW = 2048
 
 
 @inline
-def item_range(item: int, chunk: int, total: int) -> range:
-    return range(item * chunk, min(total, (item + 1) * chunk))
-
-
-@inline
 def locate(tiles: Tiles, tile: int, offsets: Ints, operands: int) -> tuple[int, int]:
     """Gives a tile's height and width, and writes where it starts in each operand to `offsets`."""
     axes, row, column = tiles.axes, 0, 0

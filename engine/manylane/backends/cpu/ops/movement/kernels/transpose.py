@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
+from manylane.backends.cpu.ops.movement.kernels.rows import locate
 from manylane.backends.cpu.ops.movement.records import StridedStep
 from manylane.backends.cpu.vectors import (
     LANES,
     inline,
+    item_range,
     kernel,
     load,
     local,

@@ -13,6 +13,7 @@ from manylane.backends.cpu.ops.normalization.records import (
 from manylane.backends.cpu.vectors import (
     LANES,
     fma,
+    item_range,
     kernel,
     load,
     reduce_max,
@@ -27,7 +28,7 @@ from manylane.backends.cpu.vectors.elementary import exp, log
 def moments(item: int, p: MomentsStep) -> None:
     """`found` is [images, pieces, 2, padded]: means, and sums of squares about them."""
     groups = p.groups
-    for task in range(item * p.chunk, min(p.tasks, (item + 1) * p.chunk)):
+    for task in item_range(item, p.chunk, p.tasks):
         index, channel = divmod(task * LANES, groups.padded)
         image, piece = divmod(index, groups.pieces)
         start = piece * groups.piece
@@ -44,7 +45,7 @@ def merge(item: int, p: MergeStep) -> None:
     """`factors` is [images, 2, padded]: what to subtract from each channel, and to multiply by."""
     groups = p.groups
     padded = groups.padded
-    for task in range(item * p.chunk, min(p.tasks, (item + 1) * p.chunk)):
+    for task in item_range(item, p.chunk, p.tasks):
         image, first = divmod(task * groups.size, groups.channels)
         means = p.found + 2 * image * groups.pieces * padded
         origin, total, squares = np.float64(means[first]), 0.0, 0.0

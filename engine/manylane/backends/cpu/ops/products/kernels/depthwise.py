@@ -62,9 +62,10 @@ def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: boo
         rest, strip = divmod(item, width.blocks)
         image, band = divmod(rest, height.blocks)
         ys, xs = block_of(height, band), block_of(width, strip)
-        levels = Levels(zero_point(levels, p.zeros, image * p.per_image), levels.flip)
-        scale = p.scales[image * p.per_image] if address(p.scales) else np.float32(1)
-        factors = scale, levels, p.ending.itemsize, p.low, p.high
+        scales, at = p.rescaling.scales, image * p.rescaling.per_image
+        levels = Levels(zero_point(levels, p.rescaling.zeros, at), levels.flip)
+        scale = scales[at] if address(scales) else np.float32(1)
+        factors = scale, levels, p.ending.itemsize, p.ending.low, p.ending.high
         parts, size, larger = even_parts(xs[1], PIXELS)
         line = width.size * channels
         for row in range(ys[0], ys[0] + ys[1]):

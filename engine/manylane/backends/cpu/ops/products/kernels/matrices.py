@@ -10,17 +10,14 @@ from manylane.backends.cpu.ops.products.kernels.staging import (
     stager,
     zero_point,
 )
-from manylane.backends.cpu.ops.products.records import (
-    MultiplyStep,
-    PackStep,
-    WindowsStep,
-)
+from manylane.backends.cpu.ops.products.records import MultiplyStep, PackStep, WindowsStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
     Pointer,
     address,
     inline,
+    item_range,
     kernel,
     load,
     splat,
@@ -53,8 +50,7 @@ def multiply(item: int, p: MultiplyStep) -> None:
     call_routine(
         p.shape.routine, x + row * layout.x_stride, 4 * layout.x_stride, 0, 0, 0,
         min(layout.block_rows, layout.rows - row), p.weights + group * layout.weights_group,
-        block, p.shape, p.y + at, p.residual + (at if address(p.residual) else 0),
-        p.ending, p.low, p.high,
+        block, p.shape, p.y + at, p.residual + (at if address(p.residual) else 0), p.ending,
     )  # fmt: skip
 
 
@@ -82,17 +78,16 @@ def windows(staged: str) -> Entry:
         staged_line = extent(width, xs[1]) * channels * itemsize
         for row in range(ys[1]):
             for column in range(xs[1]):
-                offset = row * output_step(height) * staged_line
-                offsets[row * xs[1] + column] = (
-                    offset + column * output_step(width) * channels * itemsize
-                )
+                across = column * output_step(width) * channels * itemsize
+                offsets[row * xs[1] + column] = row * output_step(height) * staged_line + across
+        scales, zeros = p.rescaling.scales, p.rescaling.zeros
         first = image * p.rescaling.per_image + xs[0] * p.rescaling.per_row
-        factors = typed(offsets + count, np.float32) if address(p.scales) else p.scales
-        for row in range(count if address(p.scales) else 0):
+        factors = typed(offsets + count, np.float32) if address(scales) else scales
+        for row in range(count if address(scales) else 0):
             at = first + row * p.rescaling.per_row
-            factors[2 * row] = p.scales[at]
-            typed(factors, np.int32)[2 * row + 1] = zero_point(p.levels, p.zeros, at)
-        fill = staged_type(zero_point(p.levels, p.zeros, first))
+            factors[2 * row] = scales[at]
+            typed(factors, np.int32)[2 * row + 1] = zero_point(p.levels, zeros, at)
+        fill = staged_type(zero_point(p.levels, zeros, first))
 
         room = scratch + (16 * count + 63 & -64)
         starts = typed(room, np.int64)
@@ -116,7 +111,7 @@ def windows(staged: str) -> Entry:
         call_routine(
             shape.routine, room, 0, offsets, starts, factors,
             count, p.weights + group * p.weights_group, block, shape, p.y + at * p.ending.itemsize,
-            p.residual + (at if address(p.residual) else 0), p.ending, p.low, p.high,
+            p.residual + (at if address(p.residual) else 0), p.ending,
         )  # fmt: skip
 
     return run
@@ -129,7 +124,7 @@ def pack(vectors: int) -> Entry:
     @kernel
     def run(item: int, p: PackStep) -> None:
         per_matrix = (p.width + columns - 1) // columns
-        for index in range(item * p.chunk, min(p.panels, (item + 1) * p.chunk)):
+        for index in item_range(item, p.chunk, p.panels):
             matrix, panel = divmod(index, per_matrix)
             source = p.x + _matrix_at(p.batch, matrix) + panel * columns
             target = p.y + index * (header + p.depth * columns)

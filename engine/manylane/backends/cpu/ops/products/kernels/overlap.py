@@ -46,5 +46,6 @@ def overlap(item: int, scratch: Ints, p: OverlapStep) -> None:
                 total = load(p.header + channel, left)
                 for index in range(found):
                     total += load(p.x + (scratch[index] + group * taps) * filters + at, left)
-                store(p.y + pixel * channels + channel, clamp(total, p.low, p.high), left)
+                total = clamp(total, p.ending.low, p.ending.high)
+                store(p.y + pixel * channels + channel, total, left)
     activate_pixels(p.ending, p.y + first * channels, end - first, channels, p.header + channels)

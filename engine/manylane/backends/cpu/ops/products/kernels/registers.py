@@ -10,10 +10,6 @@ from manylane.backends.cpu.vectors import (
     Pointer,
     Vector,
     convert,
-    dot_bfloats,
-    dot_bytes,
-    dot_words,
-    fma,
     inline,
     load,
     load_lanes,
@@ -22,23 +18,24 @@ from manylane.backends.cpu.vectors import (
     splat,
     typed,
 )
-from manylane.backends.cpu.vectors.dots import dot_small_bytes
+from manylane.backends.cpu.vectors.dots import DOTS
 from manylane.backends.cpu.weights.formats import Format
 
 UNROLL = 4
+_TWO_A_LANE = 2 * LANES
 
 
 def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
     """The inner loop for one format of weights and a tile that is `vectors` wide."""
     value = np.float32 if kind is Format.FLOAT32 else np.int32
     vector_bytes = LANES * kind.step_bytes
-    read = _READERS.get(kind) or inline(lambda place, _: load(typed(place, value)))
-    add_product = _PRODUCTS[kind]
-
-    step_bytes = vectors * vector_bytes
+    read = _offset if kind.has_offsets else _widened
+    if kind.weights.itemsize == kind.inputs.itemsize:
+        read = inline(lambda place, _: load(typed(place, value)))
+    add_product, step_bytes = DOTS[kind.dot], vectors * vector_bytes
     # Unrolling pays where a sibling thread competes for the core's decoder. The integer loops
     # without VNNI are bound by their vector units, and only got slower.
-    unrolls = kind in (Format.FLOAT32, Format.BFLOAT16, Format.BYTES)
+    unrolls = not kind.is_integer or kind is Format.BYTES
 
     @inline
     def step(
@@ -73,14 +70,8 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
         unrolled = steps & -UNROLL if unrolls and rows * vectors >= 8 and steps >= 16 else 0
         for first in range(0, unrolled, UNROLL):
             for k in range(UNROLL):
-                step(
-                    sums,
-                    rows,
-                    starts,
-                    (first + k) * stride,
-                    weights + (first + k) * step_bytes,
-                    offsets,
-                )
+                panel = weights + (first + k) * step_bytes
+                step(sums, rows, starts, (first + k) * stride, panel, offsets)
                 if k * step_bytes % 128 == 0:
                     _fetch(ahead, first + k)
         for k in range(unrolled, steps):
@@ -141,17 +132,3 @@ def _widened(place: Pointer, _: Pointer) -> Vector:
 @inline
 def _offset(place: Pointer, offsets: Pointer) -> Vector:
     return _widened(place, offsets) + load_lanes(typed(offsets, np.int16), _TWO_A_LANE)
-
-
-_TWO_A_LANE = 2 * LANES
-_READERS = {Format.WIDENED: _widened, Format.OFFSET: _offset}
-_add_words = inline(lambda x, weights, total: total + dot_words(x, weights))
-_PRODUCTS = {
-    Format.FLOAT32: fma,
-    Format.BFLOAT16: dot_bfloats,
-    Format.BYTES: dot_bytes,
-    Format.SMALL_BYTES: inline(lambda x, weights, total: total + dot_small_bytes(x, weights)),
-    Format.WORDS: _add_words,
-    Format.WIDENED: _add_words,
-    Format.OFFSET: _add_words,
-}

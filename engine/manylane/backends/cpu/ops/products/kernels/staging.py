@@ -119,17 +119,12 @@ def stager(staged: str) -> tuple[Any, Callable[..., None]]:
             else:
                 pad(target, low * channels, padding)
                 if channels == pitch:
-                    copy(
-                        target + low * pitch,
-                        line + (left + low) * pitch,
-                        (high - low) * pitch,
-                        flip,
-                    )
+                    start = line + (left + low) * pitch
+                    copy(target + low * pitch, start, (high - low) * pitch, flip)
                 else:
                     for pixel in range(low, high):
-                        copy(
-                            target + pixel * channels, line + (left + pixel) * pitch, channels, flip
-                        )
+                        start = line + (left + pixel) * pitch
+                        copy(target + pixel * channels, start, channels, flip)
                 pad(target + high * channels, (pixels - high) * channels, padding)
             target += pixels * channels
 

@@ -54,8 +54,6 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
         y: Pointer,
         residual: Floats,
         ending: Ending,
-        low: float,
-        high: float,
     ) -> None:
         spare, strided = typed(local(splat(np.float32(0)), size), np.uint8), local(count, rows)
         for i in range(rows):
@@ -83,14 +81,11 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                         for i in range(tall):
                             copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
                         addend = spare
-                source = (
-                    x + row * x_stride,
-                    offsets + row if address(offsets) else strided,
-                    segments,
-                )
+                starts = offsets + row if address(offsets) else strided
+                source = x + row * x_stride, starts, segments
                 own_factors = factors + (2 * row if address(factors) else 0)
                 ahead = panel + (shape.panel_bytes + tile * share), pace
-                result = target, stride, addend, itemsize, low, high
+                result = target, stride, addend, itemsize, ending.low, ending.high
                 run_tile(tall, (source, own_factors, panel, ahead, shape, result))
                 if ending.activation:
                     places = y + at, shape.y_stride, spare, columns

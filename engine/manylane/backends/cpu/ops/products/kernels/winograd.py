@@ -134,8 +134,6 @@ def gather(size: int, in_bytes: bool) -> Entry:
         residual: Floats,
         y: Pointer,
         ending: Ending,
-        low: float,
-        high: float,
     ) -> None:
         """`header` is the bias, then the slopes."""
         image, top, left = _corner(tiling, tile, size)
@@ -157,7 +155,7 @@ def gather(size: int, in_bytes: bool) -> Entry:
                         result[j] += bias
                         if address(residual):
                             result[j] += load(residual + at)
-                        write(y + at * itemsize, result + j, 1, low, high)
+                        write(y + at * itemsize, result + j, 1, ending.low, ending.high)
         for i in range(rows):
             pixels = y + 4 * (corner + i * tiling.out_width * tiling.filters)
             activate_pixels(ending, pixels, columns, tiling.filters, header + tiling.filters)
@@ -190,19 +188,8 @@ def convolve(item: int, scratch: Floats, p: WinogradStep) -> None:
         call_routine(
             p.shape.routine, inputs + position * tiling.x_pitch, 4 * x_tile, 0, 0, 0,
             count, p.weights + position * p.weights_group, 0, p.shape,
-            products + position * tiling.y_pitch, 0, Ending(0, 4), -np.inf, np.inf,
+            products + position * tiling.y_pitch, 0, Ending(0, 4, -np.inf, np.inf),
         )  # fmt: skip
     for tile in range(count if gathers else 0):
         sums = products + tile * y_tile
-        call_routine(
-            stages.gather,
-            sums,
-            tiling,
-            first + tile,
-            p.header,
-            p.residual,
-            p.y,
-            p.ending,
-            p.low,
-            p.high,
-        )
+        call_routine(stages.gather, sums, tiling, first + tile, p.header, p.residual, p.y, p.ending)

@@ -9,6 +9,7 @@ from manylane.backends.cpu.vectors import (
     clamp,
     convert,
     inline,
+    item_range,
     kernel,
     load,
     local,
@@ -82,7 +83,7 @@ def quantize(item: int, p: QuantizeStep) -> None:
 def quantize_rows(item: int, p: RowsStep) -> None:
     """TFLite's dynamic range: int8, a scale for each row, and halves rounded away from zero."""
     length = p.length
-    for row in range(item * p.chunk, min(p.rows, (item + 1) * p.chunk)):
+    for row in item_range(item, p.chunk, p.rows):
         source, target = p.x + row * length, typed(p.y, np.int8) + row * length
         least, greatest = _range(source, length)
         low, high = float(np.float64(least)), float(np.float64(greatest))

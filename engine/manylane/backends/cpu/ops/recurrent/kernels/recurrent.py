@@ -1,4 +1,4 @@
-"""The recurrence of LSTM, GRU and RNN. `sequences.py` describes its blocks and its moves."""
+"""The recurrence of LSTM, GRU and RNN. `records.py` describes its blocks and its moves."""
 
 from typing import Any, NamedTuple
 

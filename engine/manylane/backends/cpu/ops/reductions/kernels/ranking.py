@@ -13,6 +13,7 @@ from manylane.backends.cpu.vectors import (
     Floats,
     Ints,
     inline,
+    item_range,
     kernel,
     load,
     reduce_any,
@@ -27,7 +28,7 @@ INFINITY_BITS = 0x7F800000
 def top_k(item: int, lap: int, p: TopKStep) -> None:
     length, k = p.length, p.k
     first, end = lap * p.span, min((lap + 1) * p.span, length + k)
-    for row in range(item * p.chunk, min(p.rows, (item + 1) * p.chunk)):
+    for row in item_range(item, p.chunk, p.rows):
         source, heap = p.x + row * length, p.indices + row * k
         for at in range(first, min(end, k)):
             _push(heap, at, _entry(source, at, p.largest))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
-from manylane.backends.cpu.ops.reductions.kernels.reduction import place
+from manylane.backends.cpu.ops.movement.kernels.rows import locate
+from manylane.backends.cpu.ops.reductions.kernels.folding import place
 from manylane.backends.cpu.ops.reductions.records import SearchStep
 from manylane.backends.cpu.vectors import (
     LANES,
@@ -17,6 +17,7 @@ from manylane.backends.cpu.vectors import (
     address,
     copy_bytes,
     inline,
+    item_range,
     kernel,
     load,
     load_lanes,

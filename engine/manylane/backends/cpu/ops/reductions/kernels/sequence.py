@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
+from manylane.backends.cpu.ops.movement.kernels.rows import locate
 from manylane.backends.cpu.ops.reductions.records import CumSumStep, RangeStep
 from manylane.backends.cpu.vectors import (
     LANES,
+    item_range,
     kernel,
     load,
     local,

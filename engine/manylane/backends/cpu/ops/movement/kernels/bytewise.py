@@ -2,20 +2,14 @@
 
 import numpy as np
 
-from manylane.backends.cpu.ops.movement.kernels.rows import (
-    copy_rows,
-    fill,
-    item_range,
-    locate,
-    repeated_word,
-)
+from manylane.backends.cpu.ops.movement.kernels.rows import copy_rows, fill, locate, repeated_word
 from manylane.backends.cpu.ops.movement.records import (
     BorderStep,
     JoinStep,
     StridedStep,
     TriangleStep,
 )
-from manylane.backends.cpu.vectors import Ints, Pointer, address, inline, kernel, local
+from manylane.backends.cpu.vectors import Ints, Pointer, address, inline, item_range, kernel, local
 from manylane.backends.cpu.vectors.entry import resolve
 
 PATTERN_BYTES = 4096

@@ -1,4 +1,4 @@
-"""What pools and resizing share: cutting an output into tiles, and working on 8-bit values."""
+"""What pools and resizing share: working on 8-bit values."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED, bounds_of
 from manylane.backends.cpu.ops.elementwise.requantization import eight_bit_levels
-from manylane.backends.cpu.ops.images.records import Codes, Tiles
+from manylane.backends.cpu.ops.images.records import Codes
 from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
-from manylane.backends.native.tape import split
 from manylane.backends.native.workload import Fusion
 from manylane.graph import DType, Layer, Links
-from manylane.tracing import ceil_div, maximum, minimum, no, where
+from manylane.tracing import no, where
 
 _LARGEST_GAIN = 1 << 16  # keeps every result far inside an int32
-_SMALLEST_BLOCK = 64
 
 
 class Requantization(NamedTuple):
@@ -31,7 +29,7 @@ class Requantization(NamedTuple):
         return Requantization(1.0, Codes(0, 0, np.iinfo(dtype).min, np.iinfo(dtype).max))
 
 
-class TiledWorkload(CpuWorkload):
+class Requantizing(CpuWorkload):
     """An operator on floats that can also take the place of the quantizers around it."""
 
     def __init__(
@@ -72,19 +70,6 @@ class TiledWorkload(CpuWorkload):
         build = functools.partial(cls, requantization=requantization)
         inputs = [before.operand(0), *layer.inputs[1:]]
         return Fusion(part, layer.op, inputs, after.outputs, layer.attributes, build)
-
-
-def cut(
-    rows: int, width: int, channels: int, columns: int, block: int, value_ns: float
-) -> tuple[int, Tiles]:
-    """The items and the tiles of an output, given roughly the largest tile that is wanted."""
-    block = minimum(maximum(block // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK, channels)
-    strips = where(block < channels, width, ceil_div(width, maximum(columns, 1)))
-    columns = -(-width // strips)
-    across = -(-width // columns) * -(-channels // block)
-    tile_ns = 20 + columns * (2 + block * value_ns)
-    chunk = minimum(split(rows * across, tile_ns).size, rows)
-    return -(-rows // chunk) * across, Tiles(rows, channels, chunk, columns, block)
 
 
 def _requantization(before: Layer, limiter: Layer | None, after: Layer) -> Requantization | None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from manylane.backends.cpu.ops.elementwise.bounds import UNBOUNDED
 from manylane.backends.cpu.ops.products.records import Ending, Matrices, MultiplyStep
 from manylane.backends.cpu.toolchain.kernel import Kernel
-from manylane.backends.cpu.weights.formats import Format
-from manylane.backends.cpu.weights.panels import Panels, Tile, choose_tile, divide, lay_out, pack
+from manylane.backends.cpu.weights.formats import Format, Tile
+from manylane.backends.cpu.weights.panels import Panels, divide, lay_out
 from manylane.backends.cpu.workload import CpuWorkload
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
@@ -20,10 +19,9 @@ _PLAIN = Ending()
 
 def sweep_for(owner: CpuWorkload, kind: Format, columns: int) -> tuple[Tile, Kernel]:
     """The best tile for so many columns, and the routine that multiplies with it."""
-    tile = choose_tile(owner.target, kind, columns)
-    return tile, owner.use(
-        "sweep.sweep", weights_format=kind.name, rows=tile.rows, vectors=tile.vectors
-    )
+    tile = kind.best_tile(owner.target, columns)
+    name, options = kind.kernel(tile)
+    return tile, owner.use(name, **options)
 
 
 def keep_panels(
@@ -31,7 +29,7 @@ def keep_panels(
 ) -> tuple[Panels, Operand]:
     """Packs [groups, segments, run, columns] as a weight of `owner`."""
     panels = lay_out(kind, *sweep_for(owner, kind, weights.shape[-1]), weights.shape[1:])
-    return panels, owner.keep(pack(weights, panels, header))
+    return panels, owner.keep(panels.pack(weights, header))
 
 
 class PackedMatrix:
@@ -43,10 +41,9 @@ class PackedMatrix:
         weights: Array,
         header: Mapping[int, Array],
         ending: Ending = _PLAIN,
-        bounds: tuple[float, float] = UNBOUNDED,
     ) -> None:
         self.groups, self.depth, self.columns = weights.shape
-        self.kernel, self.ending, self.bounds = owner.use("matrices.multiply"), ending, bounds
+        self.kernel, self.ending = owner.use("matrices.multiply"), ending
         self.panels, self.weights = keep_panels(owner, Format.FLOAT32, weights[:, None], header)
 
     def multiply(
@@ -57,9 +54,16 @@ class PackedMatrix:
         places = self.depth, self.panels.nbytes, self.columns
         operands = x, self.weights, y, residual
         emit_products(
-            tape, self.kernel, self.panels, self.groups, rows, strides, places, operands,
-            self.ending, self.bounds,
-        )  # fmt: skip
+            tape,
+            self.kernel,
+            self.panels,
+            self.groups,
+            rows,
+            strides,
+            places,
+            operands,
+            self.ending,
+        )
 
 
 def emit_products(
@@ -72,7 +76,6 @@ def emit_products(
     distances: tuple[int, int, int],
     operands: tuple[Operand, Operand, Operand, Operand | None],
     ending: Ending = _PLAIN,
-    bounds: tuple[float, float] = UNBOUNDED,
     batch: Sequence[int] | None = None,
 ) -> None:
     """`operands` are x, weights, y and the residual; `strides` lie between the rows of x and of
@@ -84,5 +87,5 @@ def emit_products(
         block_rows, shape = divide(panels, rows, groups, strides[1])
         blocks = ceil_div(rows, block_rows)
         layout = Matrices(rows, block_rows, blocks, strides[0], *distances)
-        step = MultiplyStep(x, batch, weights, residual, y, layout, shape, ending, *bounds)
+        step = MultiplyStep(x, batch, weights, residual, y, layout, shape, ending)
         tape.emit(kernel, groups * blocks * shape.panel_blocks, step)

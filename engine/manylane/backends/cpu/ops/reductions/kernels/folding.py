@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.elementwise.kernels.formulas import formula
-from manylane.backends.cpu.ops.movement.kernels.rows import item_range, locate
+from manylane.backends.cpu.ops.movement.kernels.rows import locate
 from manylane.backends.cpu.ops.movement.records import Tiles
 from manylane.backends.cpu.ops.reductions.records import FoldStep, Middle
 from manylane.backends.cpu.vectors import (
@@ -20,6 +20,7 @@ from manylane.backends.cpu.vectors import (
     convert,
     first_lanes,
     inline,
+    item_range,
     kernel,
     load,
     local,
