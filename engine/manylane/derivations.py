@@ -26,6 +26,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Keep: TypeAlias = Callable[[Array], Array]
+Values: TypeAlias = list[Any]
+"""`keep`, the weights, and the result of each step, for as long as they are needed."""
 
 _MOST_PINNED = 8
 """Taking the values out of an array ties a script to them. Any more than this would be weights."""
@@ -59,10 +61,13 @@ as_array: Callable[..., Array] = derivation(np.asarray)
 """`np.asarray`, which unlike most of NumPy does not ask a stand-in what to do."""
 
 
-def record(build: Callable[[list[Array], Keep], object], weights: Sequence[Array]) -> Script:
+def record(
+    build: Callable[[list[Array], Keep], object], weights: Sequence[Array]
+) -> tuple[Script, Values]:
     """What `build` does with weights, and with a `keep` that stores an array and gives its twin.
 
-    It may give stand-ins within lists, tuples, dicts and dataclasses. Raises `Unrecordable`.
+    It may give stand-ins within lists, tuples, dicts and dataclasses. With the script comes what
+    replaying it for these weights would give. Raises `Unrecordable`.
     """
     recording = _Recording(len(weights))
     token = _active.set(recording)
@@ -75,7 +80,7 @@ def record(build: Callable[[list[Array], Keep], object], weights: Sequence[Array
 
 
 class _Hole(NamedTuple):
-    """What differs between replays. It is filled from `keep`, the weights and steps' results."""
+    """What differs between replays. It is filled from their `Values`."""
 
     fill: Callable[[Any], Any]
 
@@ -94,9 +99,9 @@ class Script(NamedTuple):
     result: Any
     nbytes: int
 
-    def replay(self, weights: Sequence[Array], keep: Keep) -> Any:
-        """What `build` would give for these weights. None, with nothing kept, if a guard fails."""
-        values: list[Any] = [keep, *weights]
+    def replay(self, weights: Sequence[Array]) -> Values | None:
+        """What the steps make of these weights, or None if a guard fails."""
+        values: Values = [None, *weights]
         try:
             with np.errstate(all="ignore"):
                 for call, form, spent in self.steps:
@@ -107,6 +112,11 @@ class Script(NamedTuple):
                         values[place] = None
         except Exception:  # A step that fails is a guard that fails. The compiler will say why.
             return None
+        return values
+
+    def finish(self, values: Values, keep: Keep) -> Any:
+        """What `build` would have given. It uses up `values`."""
+        values[0] = keep
         for call, _, spent in self.storing:
             values.append(call(values))
             for place in spent:
@@ -152,26 +162,29 @@ class _Recording:
         return _StandIn(self, place, value) if isinstance(value, np.ndarray | np.generic) else value
 
     def keep(self, array: Array) -> Array:
-        """Storing comes last in a replay, so that one which gives up has stored nothing."""
+        """Storing comes last, so that a replay which gives up has stored nothing."""
         given: Any = array
         twin = _StandIn(self, given.place, given.value) if type(given) is _StandIn else given.view()
         self._kept.append(twin)
         return self._kept[-1]
 
-    def finish(self, result: object) -> Script:
+    def finish(self, result: object) -> tuple[Script, Values]:
         if self._failure:
             raise Unrecordable("a step failed") from self._failure
-        count, keep = len(self._steps), _StandIn(self, 0, None)
+        count, places, keep = len(self._steps), range(self._count), _StandIn(self, 0, None)
+        stored: dict[int, Any] = {}
         for array in self._kept:
             read: dict[int, Any] = {}
             step = _Step(self._call(operator.call, (keep, array), {}, read), None, [])
             self._twins[id(array)] = _Hole(operator.itemgetter(self._add(step, read)))
+            stored |= read
         read = {}
         pattern = self._pattern(result, read, in_records=True)
         for place, step in self._last_readers.items():
             if place not in read:
                 step.spent.append(place)
-        return Script(self._steps[:count], self._steps[count:], pattern, self._nbytes)
+        script = Script(self._steps[:count], self._steps[count:], pattern, self._nbytes)
+        return script, [*map((stored | read).get, places)]
 
     def _add(self, step: _Step, read: dict[int, Any]) -> int:
         self._steps.append(step)

@@ -13,13 +13,14 @@ from __future__ import annotations
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from manylane.derivations import Keep, Script, Unrecordable, record
+from manylane.derivations import Keep, Script, Unrecordable, Values, record
 from manylane.errors import ManylaneError
+from manylane.executable import Executable
 from manylane.graph import Array
 from manylane.limits import MAX_TEMPLATE_BYTES
 from manylane.profiling.profiler import Profiler
@@ -32,14 +33,14 @@ if TYPE_CHECKING:
 Compiled: TypeAlias = tuple["Assembly", list[dict[str, Any]], bool]
 """With its fallbacks, and whether all its operators are ours: others' can be redefined."""
 Compile: TypeAlias = Callable[..., Compiled]
+Found: TypeAlias = tuple[Script, Values]
 
 _MOST_VARIANTS = 4
 _FAMILY_BYTES = 16 << 10
 """What a structure counts as without any template, which bounds their number."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Family:
+class _Family(NamedTuple):
     """The templates of one structure, which differ in their guards."""
 
     scripts: tuple[Script, ...] = ()
@@ -76,31 +77,27 @@ class Templates:
             source = replace(source, read_external=functools.cache(read))
         with profiler.phase("parse"):
             structure = options and structure_of(source)
-        if options and structure:
-            key = digest(options.encode() + structure.key)
-            if compiled := self._from_template(key, compile_, structure, keep, profiler):
-                return compiled
-        return compile_(source, keep=keep, profiler=profiler)
-
-    def _from_template(
-        self, key: bytes, compile_: Compile, structure: Structure, keep: Keep, profiler: Profiler
-    ) -> Compiled | None:
-        for script in self._update(key).scripts:
-            if compiled := _instance(script, structure, keep, profiler):
-                return compiled
-        misses = self._update(key, missed=True).misses
-        if misses == 1 or misses.bit_count() > 1:
-            return None
-        recorded = _recorded(compile_, structure, profiler)
-        if compiled := recorded and _instance(recorded, structure, keep, profiler):
-            self._update(key, recorded)
-        return compiled or None
+        if not options or not structure:
+            return compile_(source, keep=keep, profiler=profiler)
+        key = digest(options.encode() + structure.key)
+        scripts, misses = self._update(key)
+        found = _replayed(scripts, structure, profiler) if scripts else None
+        is_due = misses > 0 and (misses + 1).bit_count() == 1
+        if not found and is_due and (found := _recorded(compile_, structure, profiler)):
+            self._update(key, found[0], missed=True)
+        if found:
+            with profiler.phase("template"):
+                executable, fallbacks = found[0].finish(found[1], keep)
+            return _instance(executable, fallbacks, structure)
+        compiled = compile_(source, keep=keep, profiler=profiler)
+        self._update(key, missed=_is_data(compiled))
+        return compiled
 
     def _update(self, key: bytes, new: Script | None = None, *, missed: bool = False) -> _Family:
         """Also makes the family the last to be forgotten."""
         with self._lock:
-            if family := self._families.pop(key, None):
-                self._nbytes -= family.nbytes
+            family = self._families.pop(key, None)
+            self._nbytes -= family.nbytes if family else 0
             family = family or _Family()
             scripts = family.scripts
             if new and _MOST_VARIANTS * new.nbytes + _FAMILY_BYTES <= MAX_TEMPLATE_BYTES:
@@ -112,32 +109,36 @@ class Templates:
             return family
 
 
-def _recorded(compile_: Compile, structure: Structure, profiler: Profiler) -> Script | None:
+def _is_data(compiled: Compiled) -> bool:
+    assembly, _, is_ours = compiled
+    return is_ours and not assembly.tracers
+
+
+def _recorded(compile_: Compile, structure: Structure, profiler: Profiler) -> Found | None:
     def build(weights: list[Array], keep: Keep) -> object:
-        assembly, fallbacks, is_ours = compile_(structure.of(weights), keep=keep, profiler=profiler)
-        if assembly.tracers or not is_ours:
+        compiled = compile_(structure.of(weights), keep=keep, profiler=profiler)
+        if not _is_data(compiled):
             raise Unrecordable("the network is more than data")
-        return assembly.executable, fallbacks
+        return compiled[0].executable, compiled[1]
 
     with suppress(Exception):  # If the model is at fault, compiling it plainly will say so.
         return record(build, structure.weights())
     return None
 
 
-def _instance(
-    script: Script, structure: Structure, keep: Keep, profiler: Profiler
-) -> Compiled | None:
+def _replayed(scripts: Sequence[Script], structure: Structure, profiler: Profiler) -> Found | None:
+    with profiler.phase("template"), suppress(ManylaneError):
+        weights = structure.weights()
+        for script in scripts:
+            if values := script.replay(weights):
+                return script, values
+    return None
+
+
+def _instance(executable: Executable, fallbacks: Any, structure: Structure) -> Compiled:
     from manylane.assembly import Assembly
     from manylane.backends.reference import workloads_of
 
-    with profiler.phase("template"):
-        try:
-            weights = structure.weights()
-        except ManylaneError:
-            return None
-        if not (replayed := script.replay(weights, keep)):
-            return None
-    executable, fallbacks = replayed
     name = executable.name if structure.name is None else structure.name
     executable = replace(executable, name=name, metadata=structure.metadata)
     return Assembly(executable, workloads_of(executable.body), {}), fallbacks, True

@@ -12,9 +12,9 @@ FIRST, SECOND = np.random.default_rng(0).random((2, 20))
 
 
 def replayed(function, first=FIRST, second=SECOND):
-    script = record(lambda weights, _: [function(*weights)], [first])
-    result = script.replay([second], np.copy)
-    return result and result[0]
+    script, _ = record(lambda weights, _: [function(*weights)], [first])
+    values = script.replay([second])
+    return values and script.finish(values, np.copy)[0]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,10 @@ def test_what_cannot_be_repeated_spoils_the_recording_even_if_it_is_caught(misus
         replayed(function)
 
 
-def test_a_replay_that_gives_up_has_stored_nothing():
+def test_what_is_kept_comes_back_as_its_twin():
     def build(weights, keep):
-        return [keep(weights[0] * 2), bool(weights[0].all())]
+        return [keep(weights[0] * 2), {"plain": keep(np.ones(3))}]
 
-    script, stored = record(build, [FIRST]), []
-    assert script.replay([np.zeros(20)], stored.append) is None
-    assert not stored
-    assert script.replay([SECOND], lambda x: x.sum()) == [(SECOND * 2).sum(), True]
+    script, recorded = record(build, [FIRST])
+    for values, weights in [(recorded, FIRST), (script.replay([SECOND]), SECOND)]:
+        assert script.finish(values, np.sum) == [(weights * 2).sum(), {"plain": 3}]
