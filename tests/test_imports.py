@@ -11,13 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 ORDER = """
-    manylane_workers errors limits cache_folder derivations tracing profiling graph faults sources
-    executable operators vm formats backends optimizer assembly templates builder runtime manylane
-    onnx_backend text serving cli __main__
+    manylane_workers errors limits checkpoints cache_folder derivations tracing profiling graph
+    faults sources executable operators vm formats backends optimizer assembly templates builder
+    runtime manylane onnx_backend text serving cli __main__
 """.split()  # noqa: SIM905
 """Each package imports only from those before it. `manylane` itself is the public interface."""
-
-STILL_CIRCULAR = ("runtime", "manylane_workers")
 
 RELEASED = {
     "manylane": """
@@ -72,8 +70,7 @@ def reached_from(start, imports):
 
 
 def test_no_modules_import_each_other_in_a_circle(imports):
-    held = {name: used for name, used in imports.items() if package(name) not in STILL_CIRCULAR}
-    assert {*graphlib.TopologicalSorter(held).static_order()} >= held.keys()
+    assert {*graphlib.TopologicalSorter(imports).static_order()} >= imports.keys()
 
 
 def test_each_package_imports_only_from_those_before_it(imports):

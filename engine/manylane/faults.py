@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from manylane.checkpoints import checkpoint
 from manylane.errors import InternalError, ManylaneError, ModelError, OverloadedError
 from manylane.graph.dims import Unknown
 
 T = TypeVar("T")
+
+_SHORTAGES = errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 
 class Foreign(Exception):
@@ -27,6 +31,8 @@ def classify(where: object, error: Exception) -> Exception:
         return error.error
     if isinstance(error, MemoryError):
         return OverloadedError(f"{where}: the system is out of memory: {error}")
+    if getattr(error, "errno", 0) in _SHORTAGES or str(error) == "can't start new thread":
+        return OverloadedError(f"{where}: the system refuses: {error}")
     bug = InternalError(f"{where}: a bug in Manylane: {type(error).__name__}: {error}")
     bug.__cause__ = error
     return bug
@@ -49,7 +55,7 @@ class locating:
         self._where, self._signals = where, signals
 
     def __enter__(self) -> None:
-        pass
+        checkpoint()  # All stages of a load come by here for each layer.
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception) and not isinstance(

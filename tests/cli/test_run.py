@@ -152,7 +152,7 @@ def test_any_output_can_be_saved(tmp_path):
 
 @pytest.mark.parametrize("command", ["run", "inspect"])
 def test_a_bug_is_called_one(manylane, monkeypatch, command):
-    monkeypatch.setattr("manylane.optimizer.driver.fold", lambda _: {}["oops"])
+    monkeypatch.setattr("manylane.optimizer.driver.fold", lambda *_: {}["oops"])
     result = manylane(f"{command} small.onnx")
     assert result.code == 1 and "Internal error" in result.err and "KeyError: 'oops'" in result.err
 

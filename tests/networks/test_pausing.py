@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import manylane as ml
-from manylane_workers import scheduler
+from manylane_workers import pool
 from tests.networks.decoder import decoder, request
 from tests.networks.helpers import bits, model, noise
 from tests.runtime.helpers import Recorder
@@ -62,7 +62,7 @@ async def test_bits_do_not_depend_on_pauses(make, threads):
     with ml.Runtime(threads=1) as runtime:
         expected = bits(runtime.load_blocking(source).run(inputs).values())
     log = Recorder()
-    with mock.patch.multiple(scheduler, SLICE_NS=0, LONG_SLICE_NS=0):  # a slice is one work item
+    with mock.patch.multiple(pool, SLICE_NS=0, LONG_SLICE_NS=0):  # a slice is one work item
         async with ml.Runtime(threads=threads, logger=log) as runtime:
             network = await runtime.load(source, profiling=True)
             answers = await asyncio.gather(*[network.infer(inputs, tenant=t) for t in "abc"])

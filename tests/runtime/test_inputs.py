@@ -8,6 +8,7 @@ from onnx import TensorProto as T
 from onnx import helper
 
 import manylane as ml
+from manylane.runtime.copies import Copies
 from tests.runtime import helpers as h
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -141,11 +142,13 @@ async def test_infer_copies_its_inputs_when_it_begins(count):
             assert h.is_linear(await task, h.rows(seed, count))
 
 
-async def test_waiting_requests_for_one_array_share_one_copy(runtime):
-    ports = (await runtime.load(h.linear()))._version.model.ports
-    x = h.rows(0, 64)
-    (first,), (second,) = (ports.bind(x, False, True) for _ in range(2))
+@pytest.mark.parametrize("count", [64, 2000])
+def test_waiting_requests_for_one_array_share_one_copy_until_it_changes(count):
+    copies, x = Copies(), h.rows(0, count)
+    first, second = (copies.usable(x, True, None) for _ in range(2))
     assert first is second and not np.shares_memory(first, x)
+    x[-1, -1] += 1
+    assert np.array_equal(copies.usable(x, True, None), x) and first[-1, -1] == x[-1, -1] - 1
 
 
 async def test_import_reads_in_place_and_refuses_what_it_cannot():

@@ -15,6 +15,7 @@ import pytest
 import manylane as ml
 from manylane.backends.reference import ReferenceBackend
 from tests.runtime import helpers as h
+from tests.workers.helpers import eventually
 
 
 class SlowBackend(ReferenceBackend):
@@ -103,15 +104,21 @@ async def test_a_cancelled_block_cancels_its_requests_and_closes():
         await requests[0]
 
 
-async def test_a_cancelled_load_leaves_nothing_behind():
+async def test_a_cancelled_load_stops_and_leaves_nothing_behind():
     log, backend = h.Recorder(), SlowBackend()
     async with ml.Runtime(logger=log) as runtime:
         loading = await backend.gate.hold(runtime.load(h.linear(), backends=[backend]))
         loading.cancel()
         await asyncio.wait([loading])
         backend.gate.opened.set()
-        await h.until(lambda: log.named("network.unloaded"))
-        assert (runtime.networks, runtime.statistics().weight_bytes) == ((), 0)
+    assert (log.events, runtime.statistics().weight_bytes) == ([], 0)
+
+
+async def test_a_load_that_is_cancelled_once_it_has_ended_is_undone(runtime):
+    loading = await h.start(runtime.load(h.linear()))
+    eventually(lambda: runtime.networks)
+    loading.cancel()
+    await h.until(lambda: not (runtime.networks or runtime.statistics().weight_bytes))
 
 
 async def test_closing_during_a_replacement_does_not_hang(runtime):
@@ -195,7 +202,7 @@ def test_ctrl_c_at_any_moment_ends_a_blocking_run_and_leaks_nothing(async_enable
         assert net.run(x, timeout=h.PATIENCE)[0].tobytes() == expected
         statistics = runtime.statistics()
         assert statistics.networks[1].pending == statistics.tenants["default"].pending == 0
-        assert not runtime._core.memory._leases
+        assert not runtime._core.memory.total.leases
     runtime.close()
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import manylane as ml
-from manylane.runtime import cores
+from manylane.runtime import cpu_quota as cores
 from tests.runtime import helpers as h
 
 

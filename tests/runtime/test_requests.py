@@ -30,12 +30,13 @@ async def test_runs_at_once_give_the_bits_that_they_give_alone(runtime):
 async def test_a_plain_gather_of_ten_thousand_works_and_is_counted(runtime):
     net = await runtime.load(h.softmaxes(1), tenant="a")
     x = h.rows()
+    loading_us = runtime.statistics().tenants["a"].cpu_us
     results = await asyncio.gather(*(net.infer(x) for _ in range(10_000)))
     assert {outputs[0].tobytes() for outputs in results} == {net.run(x, tenant="b")[0].tobytes()}
     statistics = runtime.statistics()
     a, b, network = statistics.tenants["a"], statistics.tenants["b"], statistics.networks[0]
     assert (a.completed, b.completed, network.completed, a.pending) == (10_000, 1, 10_001, 0)
-    assert a.cpu_us == pytest.approx(sum(outputs.timing.cpu_us for outputs in results))
+    assert a.cpu_us - loading_us == pytest.approx(sum(outputs.timing.cpu_us for outputs in results))
     assert 0 < a.latency_p50_us <= a.latency_p90_us <= a.latency_p99_us
 
 

@@ -29,7 +29,7 @@ def planner(function, *bounds):
     with trace.active():
         output = Operand("", BYTE, ())
         output.shape = tuple(function(tape, *words))
-    return Planner(draw_up(tape, [output], [len(words)], f"{len(words)}q"), link)
+    return Planner(draw_up(tape, [output], [len(words)], f"{len(words)}q"), 0, link)
 
 
 def answer(made, *arguments):

@@ -1,12 +1,16 @@
 """Jobs and pools that compute nothing, and are steered by the test."""
 
-import ctypes
 import threading
 import time
 from contextlib import contextmanager
 from functools import partial
 
-from manylane_workers import Host, Job, Pool, Progress
+from manylane.backends.cpu.toolchain.linker import link
+from manylane.executable.layout import ASSIST, PAUSE, SERVE
+from manylane.vm import Crew
+from manylane_workers import Host, Job, Pool
+from manylane_workers.rules import state
+from manylane_workers.rules.state import FINISHED, NEVER, PAUSED
 
 PATIENCE = 20
 """Seconds after which a wait counts as a hang."""
@@ -19,30 +23,22 @@ def eventually(condition):
         time.sleep(0.001)
 
 
-class FakeLane:
-    def __init__(self):
-        self.pause = ctypes.c_int64()
-        self.assists = 0
-
-    def give_way(self):
-        pass
-
-    def assist(self):
-        self.assists += 1
-        time.sleep(0.0002)
-
-
 class Quick(Job):
-    def __init__(self, tenant, priority=1, timeout=None, log=None):
-        super().__init__(tenant.queues[priority], timeout)
-        self.finishes = 0
-        self.threads = []
-        self.log = [] if log is None else log
+    """Its pool has accepted it."""
 
-    def advance(self, slot, until_ns):
+    def __init__(self, pool, tenant, priority=1, timeout=None, log=None):
+        now = time.monotonic_ns()
+        deadline = NEVER if timeout is None else now + int(timeout * 1e9)
+        self.describe(tenant.queue_addresses[priority], 0, 0, now, deadline, NEVER)
+        self.pool, self.tenant, self.finishes, self.threads = pool, tenant, 0, []
+        self.log = [] if log is None else log
+        with pool.lock:
+            pool.accept(self, tenant.pending)
+
+    def advance(self, lane, until_ns, borrowed):
         self.threads.append(threading.current_thread())
         self.log.append(self)
-        return Progress.FINISHED
+        return FINISHED
 
     def finish(self):
         self.finishes += 1
@@ -51,18 +47,15 @@ class Quick(Job):
 class Endless(Quick):
     """Burns CPU until `stop` is set, and pauses when told to."""
 
-    def __init__(self, *args, **keywords):
-        super().__init__(*args, **keywords)
-        self.stop = False
-        self.running = False
+    stop = running = False
 
-    def advance(self, slot, until_ns):
-        super().advance(slot, until_ns)
+    def advance(self, lane, until_ns, borrowed):
+        super().advance(lane, until_ns, borrowed)
         self.running = True
-        while not (self.stop or slot.pause.value or time.monotonic_ns() > until_ns):
+        while not (self.stop or lane.words[PAUSE] or time.monotonic_ns() > until_ns):
             time.sleep(0)
         self.running = False
-        return Progress.FINISHED if self.stop else Progress.PAUSED
+        return FINISHED if self.stop else PAUSED
 
 
 class Stubborn(Quick):
@@ -72,16 +65,18 @@ class Stubborn(Quick):
         super().__init__(*args, **keywords)
         self.entered, self.release = threading.Event(), threading.Event()
 
-    def advance(self, slot, until_ns):
+    def advance(self, lane, until_ns, borrowed):
         self.entered.set()
         assert self.release.wait(PATIENCE)
-        return super().advance(slot, until_ns)
+        return super().advance(lane, until_ns, borrowed)
 
 
 @contextmanager
-def running_pool(slots):
-    pool = Pool([FakeLane() for _ in range(slots)])
-    host = Host([("worker", partial(pool.work, slot)) for slot in pool.slots])
+def running_pool(slots, is_green=False):
+    pool = Pool(slots, state.Account())
+    pool.power(*link([SERVE, ASSIST]), Crew(slots).lanes, is_green)
+    lives = [("worker", partial(pool.work, index)) for index in range(slots)]
+    host = Host(lives, lambda _: pool.release())
     host.start()
     try:
         yield pool

@@ -1,56 +1,14 @@
-"""The policy on a simulated clock."""
+"""The rules, as plain Python on a simulated clock."""
 
-import heapq
-from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manylane_workers import Job, Tenant
-from manylane_workers.policy import CREDIT_NS, SLICE_NS, FairPolicy
-
-MS = 1_000_000
-LOW, MEDIUM, HIGH = range(3)
-
-
-class Work(Job):
-    def __init__(self, queue, cost_ns):
-        super().__init__(queue)
-        self.cost_ns = self.left_ns = cost_ns
-
-
-class Machine:
-    """Slots that run slices. Each job that ends is followed by another like it."""
-
-    def __init__(self, slots):
-        self.policy = FairPolicy(slots)
-        self.slots, self.now, self.running = slots, 0, []
-
-    def flood(self, queue, cost_ns, in_flight):
-        for _ in range(in_flight):
-            self.policy.add(Work(queue, cost_ns))
-
-    def run(self, duration_ns):
-        """Gives the time that each queue had."""
-        used, end = Counter(), self.now + duration_ns
-        while self.now < end:
-            while len(self.running) < self.slots and (queue := self.policy.next_queue()):
-                job = self.policy.take(queue)
-                assert len(queue.started) <= self.slots
-                length = min(job.left_ns, SLICE_NS)
-                heapq.heappush(self.running, (self.now + length, id(job), length, job))
-            self.now, _, length, job = heapq.heappop(self.running)
-            self.policy.charge(job.queue, length)
-            used[job.queue] += length
-            job.left_ns -= length
-            if job.left_ns:
-                self.policy.put_back(job)
-            else:
-                self.policy.remove(job)
-                self.policy.add(Work(job.queue, job.cost_ns))
-        return used
-
+from manylane_workers.rules import links, policy, scheduler, slots, state
+from manylane_workers.rules.policy import CREDIT_NS, SLICE_NS
+from tests.workers.simulation import HIGH, LOW, MEDIUM, MS, Machine, Tenant, Work
 
 costs = st.sampled_from([MS // 2, MS, 7 * MS, 45 * MS, 10**12])
 floods = st.tuples(st.integers(1, 5), costs, st.integers(4, 40), st.sampled_from([LOW, HIGH]))
@@ -93,10 +51,10 @@ def test_a_share_that_one_job_cannot_use_is_not_saved_up_either():
 
 
 def test_a_long_uncontested_slice_is_not_held_against_a_tenant():
-    policy, early, late = FairPolicy(1), Tenant("early"), Tenant("late")
-    policy.charge(early.queues[MEDIUM], 1000 * MS, contested=False)
-    policy.add(Work(late.queues[MEDIUM], MS))
-    assert early.virtual_time - late.virtual_time == CREDIT_NS * early.stride
+    shares, early, late = Machine(1).board.policy, Tenant("early"), Tenant("late")
+    policy.charge(shares, early, 1000 * MS, contested=False)
+    policy.add(shares, Work(late.queues[MEDIUM], MS))
+    assert links.lead(early, late) == CREDIT_NS * early.stride
 
 
 @settings(max_examples=15)
@@ -122,20 +80,97 @@ def test_a_light_tenant_outranks_a_heavy_one_and_urgency_does_not():
     machine, heavy, light = Machine(2), Tenant("heavy"), Tenant("light")
     machine.flood(heavy.queues[HIGH], 45 * MS, 8)
     machine.run(100 * MS)
-    machine.policy.add(Work(light.queues[LOW], MS))
-    assert machine.policy.outranks(light.queues[LOW], heavy.queues[HIGH])
-    assert not machine.policy.outranks(heavy.queues[HIGH], light.queues[LOW])
-    assert machine.policy.outranks(heavy.queues[HIGH], heavy.queues[LOW])
+    policy.add(machine.board.policy, Work(light.queues[LOW], MS))
+    assert policy.outranks(light.queues[LOW], heavy.queues[HIGH])
+    assert not policy.outranks(heavy.queues[HIGH], light.queues[LOW])
+    assert policy.outranks(heavy.queues[HIGH], heavy.queues[LOW])
 
 
 def test_jobs_start_in_order_and_paused_ones_go_first():
-    policy, queue = FairPolicy(2), Tenant("t").queues[MEDIUM]
+    shares, queue = Machine(2).board.policy, Tenant("t").queues[MEDIUM]
+
+    def take():
+        policy.start(shares, job := policy.next_job(policy.next_queue(shares)))
+        job.state = state.RUNNING
+        return job
+
     first, second, third = jobs = [Work(queue, MS) for _ in range(3)]
     for job in jobs:
-        policy.add(job)
-    assert policy.take(queue) is first
-    policy.put_back(first)
-    assert [policy.take(queue), policy.take(queue)] == [first, second]
-    assert policy.next_queue() is None
-    policy.remove(second)
-    assert policy.take(policy.next_queue()) is third
+        policy.add(shares, job)
+    assert take() is first
+    policy.add(shares, first)
+    assert [take(), take()] == [first, second]
+    assert not policy.next_queue(shares)
+    policy.remove(shares, second)
+    assert take() is third
+
+
+@pytest.mark.parametrize(("before", "after"), [(1e-6, 1), (1e6, 1), (1, 3), (3, 0.5)])
+def test_a_changed_weight_takes_effect_at_once(before, after):
+    machine, changed, other = Machine(2), Tenant("changed", before), Tenant("other")
+    for tenant in (changed, other):
+        machine.flood(tenant.queues[MEDIUM], 7 * MS, 4)
+    machine.run(300 * MS)
+    policy.reweigh(machine.board.policy, changed, 1 / after)
+    used = machine.run(500 * MS)
+    assert used[changed.queues[MEDIUM]] / used.total() == pytest.approx(
+        after / (after + 1), rel=0.05
+    )
+
+
+def test_short_jobs_still_count_after_a_year_at_the_least_weight():
+    machine, rich, poor = Machine(1), Tenant("rich", 3), Tenant("poor")
+    policy.charge(machine.board.policy, Tenant("old", 1e-6), 365 * 86_400 * 10**9, False)
+    for tenant in (rich, poor):
+        machine.flood(tenant.queues[MEDIUM], MS // 10, 2)
+    machine.run(50 * MS)
+    used = machine.run(100 * MS)
+    assert used[rich.queues[MEDIUM]] / used.total() == pytest.approx(0.75, rel=0.05)
+
+
+def test_choosing_among_many_tenants_takes_a_logarithm_of_steps(monkeypatch):
+    def steps(count):
+        machine = Machine(2)
+        for index in range(count):
+            machine.flood(Tenant("t", 1 + index % 7).queues[MEDIUM], MS, 1)
+        machine.run(count * MS // 2)
+        compared.times = 0
+        machine.run(200 * MS)
+        return compared.times
+
+    def lead(first, second, original=links.lead):
+        compared.times += 1
+        return original(first, second)
+
+    compared = SimpleNamespace(times=0)
+    monkeypatch.setattr(links, "lead", lead)
+    assert 0 < steps(2000) < 4 * steps(20)
+
+
+def test_a_light_tenant_gets_a_slot_at_the_next_pause_of_a_flood():
+    machine, heavy, light = Machine(2), Tenant("heavy"), Tenant("light")
+    machine.flood(heavy.queues[HIGH], 45 * MS, 8)
+    machine.run(250 * MS)
+    for _ in range(20):
+        machine.submit(job := Work(light.queues[LOW], MS // 10))
+        start = machine.now
+        machine.run(7 * MS)
+        assert job.started_ns - start <= machine.ITEM_NS
+
+
+def test_a_short_backlog_of_brief_jobs_wakes_one_worker_and_a_long_one_more():
+    machine, queue = Machine(2), Tenant("t").queues[MEDIUM]
+    for count in range(1, 30):
+        machine.submit(Work(queue, slots.BRIEF_NS // 2))
+        is_long = (count - 1) * slots.BRIEF_NS // 2 >= slots.BRIEF_BACKLOG_NS
+        assert sum(bool(slot.job) for slot in machine.slots) == 1 + is_long
+
+
+def test_a_job_that_is_late_ends_without_starting_and_the_first_verdict_stands():
+    machine, queue = Machine(1), Tenant("t").queues[MEDIUM]
+    first, late = Work(queue, 5 * MS), Work(queue, MS)
+    late.deadline_ns = machine.now + MS
+    machine.submit(first), machine.submit(late)
+    machine.run(10 * MS)
+    scheduler.stop(machine.board, late, state.STOPPED, machine.now)
+    assert (first.verdict, late.verdict, late.started_ns) == (state.SUCCEEDED, state.TIMED_OUT, 0)

@@ -1,18 +1,13 @@
-"""The home of a pool's threads, and threads for slow work that is not scheduled."""
+"""The home of a pool's threads."""
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
-from typing import Generic, TypeVar
 
 import anyio
 
 from manylane_workers.waiting import Latch
-
-T = TypeVar("T")
 
 
 class Host:
@@ -20,16 +15,25 @@ class Host:
 
     The group lives on an event loop and a thread of its own, so it belongs to no caller's task or
     loop. That thread is a daemon, as are those it starts: they do not keep a program from exiting.
+
+    Either all residents are called or none is. If the system refuses a thread, or the loop, those
+    that had started are ended. Last of all, `ended` is told of that refusal, or None.
     """
 
-    def __init__(self, residents: Sequence[tuple[str, Callable[[], object]]]) -> None:
+    def __init__(
+        self,
+        residents: Sequence[tuple[str, Callable[[], object]]],
+        ended: Callable[[BaseException | None], None],
+    ) -> None:
         self.done = Latch()
         """Opens when all residents have returned."""
-        self._residents = residents
-        self._threads: list[threading.Thread] = []
+        self._residents, self._ended = residents, ended
+        self._threads: dict[threading.Thread, int] = {}
+        self._settled, self._is_full = Latch(), False
         self._thread = threading.Thread(target=self._run, name="manylane host", daemon=True)
 
     def start(self) -> None:
+        """Raises `RuntimeError` if even the first thread is refused."""
         self._thread.start()
 
     def join(self) -> None:
@@ -42,10 +46,22 @@ class Host:
         """Whether the calling thread is a resident's."""
         return threading.current_thread() in self._threads
 
+    def is_green(self) -> bool:
+        """Whether its threads take turns on one of the system's, as under gevent."""
+        return len({*self._threads.values()}) < len(self._threads)
+
     def _run(self) -> None:
+        refusal = None
         try:
             anyio.run(self._main)
+        except Exception as error:
+            if self._is_full:
+                raise
+            for thread in self._threads:
+                thread.join()
+            refusal = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
         finally:
+            self._ended(refusal)
             self.done.open()
 
     async def _main(self) -> None:
@@ -53,7 +69,10 @@ class Host:
         limiter = anyio.CapacityLimiter(len(self._residents))
 
         async def keep(name: str, resident: Callable[[], object]) -> None:
-            await anyio.to_thread.run_sync(self._live, name, resident, limiter=limiter)
+            try:
+                await anyio.to_thread.run_sync(self._live, name, resident, limiter=limiter)
+            finally:
+                self._settled.open()
 
         async with anyio.create_task_group() as group:
             for name, resident in self._residents:
@@ -61,72 +80,10 @@ class Host:
 
     def _live(self, name: str, resident: Callable[[], object]) -> None:
         thread = threading.current_thread()
-        thread.name = name
-        self._threads.append(thread)
-        resident()
-
-
-class Chore(Latch, Generic[T]):
-    """A call to be made on another thread, in the context of the caller who asked for it."""
-
-    __slots__ = ("_call", "_context", "_error", "_lock", "_undo", "_values")
-
-    def __init__(self, call: Callable[[], T]) -> None:
-        super().__init__()
-        self._call: Callable[[], T] | None = call
-        self._context = contextvars.copy_context()
-        self._values: list[T] = []
-        self._error: BaseException | None = None
-        self._undo: Callable[[T], object] | None = None
-        self._lock = threading.Lock()
-
-    def perform(self) -> None:
-        call, self._call = self._call, None
-        try:
-            if call is not None:
-                self._values.append(self._context.run(call))
-        except BaseException as error:
-            self._error = error
-        self._undo_if_abandoned()
-        self.open()
-
-    def result(self) -> T:
-        """Once the latch is open: gives what the call returned, or raises what it raised."""
-        if self._error is None:
-            return self._values[0]
-        try:
-            raise self._error
-        finally:
-            self._error = None  # The traceback refers to this object; leave no cycle.
-
-    def abandon(self, undo: Callable[[T], object]) -> None:
-        """Skips the call if it has not begun. Else `undo` gets its result, now or later."""
-        self._call, self._undo = None, undo
-        self._undo_if_abandoned()
-
-    def _undo_if_abandoned(self) -> None:
-        with self._lock:
-            if self._undo is not None and self._values:
-                self._undo(self._values.pop())
-
-
-class Chores:
-    """A queue of calls, served in order by the threads that call `work`."""
-
-    def __init__(self) -> None:
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-
-    def submit(self, call: Callable[[], T]) -> Chore[T]:
-        chore = Chore(call)
-        self._queue.put(chore.perform)
-        return chore
-
-    def close(self) -> None:
-        """Makes `work` return once the chores submitted so far have been taken."""
-        self._queue.put(None)
-
-    def work(self) -> None:
-        while perform := self._queue.get():
-            perform()
-            del perform  # Or its result would stay alive while this thread sleeps.
-        self._queue.put(None)  # For the next thread.
+        thread.name, self._threads[thread] = name, threading.get_native_id()
+        if len(self._threads) == len(self._residents):
+            self._is_full = True
+            self._settled.open()
+        self._settled.wait_blocking()
+        if self._is_full:
+            resident()

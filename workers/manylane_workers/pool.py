@@ -3,190 +3,317 @@
 Guarantees:
 
 - At most one thread works on a slot, and at most one advances a job.
-- A job that was accepted ends exactly once. Its latch opens after its `finish`, and from then on
-  the pool does not touch it. `run` and `run_blocking` never return or raise before that.
-- No slot sleeps while a job is ready, except that brief jobs of one queue share one worker.
+- A job that was accepted ends exactly once, is then finished, and is then over. `run` and
+  `run_blocking` never return or raise before that.
+- No slot sleeps while a job is ready, except that a short backlog of brief jobs has one worker.
 - An idle pool uses no CPU.
 
-One lock guards the `Scheduler`. It is not held while a job advances or finishes, or anyone waits.
+The rules run as machine code, under a mutex of their own, so a worker takes the GIL only for a job
+that needs Python. Jobs that have ended wait in one list. Whoever wakes for one of them finishes
+them all, with `lock`, which guards all that Python keeps.
+
+Ctrl-C can surface in a caller's thread after any call. So what must change together changes with no
+call in between, and everything else can safely be done twice.
 """
 
 from __future__ import annotations
 
+import asyncio
+import ctypes
+import os
+import sys
 import threading
-from collections.abc import Sequence
-from time import monotonic_ns, thread_time_ns
+from collections.abc import Callable, Sequence
+from ctypes import addressof
+from time import thread_time_ns
+from typing import Any
 
-from manylane_workers.jobs import Job, Progress, QueueFull, TimedOut
-from manylane_workers.policy import Tenant
-from manylane_workers.scheduler import Scheduler
-from manylane_workers.slots import Lane, Slot
+from manylane_workers.bells import LockBell, PipeBell, new_lock
+from manylane_workers.jobs import Job, Tenant
+from manylane_workers.mailboxes import AsyncioMailbox, Mailbox, TrioMailbox
+from manylane_workers.rules import orders, state
+from manylane_workers.rules.orders import BORROW, BORROW_NATIVELY, COLLECT, SUBMIT, WORK
+from manylane_workers.rules.policy import SLICE_NS
+from manylane_workers.rules.scheduler import LONG_SLICE_NS
+from manylane_workers.rules.slots import BRIEF_NS
+from manylane_workers.rules.state import BROKEN, ENDED, FAILED, NEW, PAUSED, STOPPED, TIMED_OUT
+from manylane_workers.waiting import Latch, checkpoint, through_cancellation, trio_token
 
-NAP_SECONDS = 0.001
+_SERVE = [ctypes.c_int64] * 5
+
+
+class Deadlock(Exception):
+    """Every slot would be waiting for a job that needs one."""
+
+
+def _unpowered(order: int, board: int, subject: int, value: int) -> int:
+    return 0
 
 
 class Pool:
-    """Some thread must call `work` for each of `slots`."""
+    """Some thread must call `work` for each slot. They begin when `power` has been called."""
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.slots = [Slot(index, lane) for index, lane in enumerate(lanes)]
-        self._scheduler = Scheduler(self.slots)
-        self.lock = threading.Lock()
-        self._closed = False
+    def __init__(self, slots: int, total: state.Account) -> None:
+        self.lock: Any = threading.RLock()
+        self.jobs: dict[int, Job] = {}
+        """Those that were accepted and are not over, by address."""
+        self.powered = Latch()
+        self.board = board = state.Board(slice_ns=SLICE_NS, long_slice_ns=LONG_SLICE_NS)
+        board.policy, board.ledger = state.Policy(slots), state.Ledger()
+        board.policy.floor, board.ledger.total = state.Tenant(), total
+        self._board = addressof(board)
+        self._slots = [state.Slot(index) for index in range(slots)]
+        self._lanes: Sequence[Any] = ()
+        self._quickly: Callable[[int, int, int, int], int] = _unpowered
+        self._slowly = self._quickly
+        """The same, but it lets go of the GIL."""
+        self._unsent: dict[Job, int] = {}
+        """Jobs that are not yet left to the workers, and the threads that are about to do it."""
+        self._advancing: list[int | None] = [None] * slots
+        """For each slot, the thread that is in its job's `advance`."""
+        self._nested: set[Job] = set()
+        self._mailboxes: dict[int, Mailbox] = {}
+        # A bell may sound after its job is over, so none is dropped while there are workers.
+        self._bell_kind: type[LockBell | PipeBell] = LockBell
+        self._bells: list[LockBell | PipeBell] = []
+        self._spare_bells: list[LockBell | PipeBell] = []
+        self._spare_pipes: list[PipeBell] = []
+
+    def power(self, serve: int, assist: int, lanes: Sequence[Any], is_green: bool) -> None:
+        """Gives it its machine code, and for each slot an object with the `address` of a `Lane`."""
+        board = self.board
+        self._lanes, self._bell_kind = lanes, PipeBell if is_green else LockBell
+        board.mutex, board.assist, board.slots = new_lock(board), assist, state.NO_SLOT
+        for slot, lane in zip(self._slots[::-1], lanes[::-1], strict=True):
+            slot.lane, slot.bell = state.Lane.from_address(lane.address), self._bell_kind()
+            slot.next = slot.next_asleep = board.slots
+            board.slots = board.asleep = slot
+        self._slowly = ctypes.CFUNCTYPE(*_SERVE)(serve)
+        self._quickly = ctypes.PYFUNCTYPE(*_SERVE)(serve)
+        self.powered.open()
+
+    def order(self, order: int, subject: ctypes.Structure, value: int = 0) -> int:
+        """Gives the machine code one of the `orders` that take no time."""
+        return self._quickly(order, self._board, addressof(subject), value)
+
+    def accept(self, job: Job, pending: dict[Job, None]) -> None:
+        """With `lock`. The caller must then `run` the job, `submit` it, or `give_up` on it."""
+        address, thread = addressof(job), threading.get_ident()
+        job.address, job.pending, self.jobs[address], self._unsent[job] = (
+            address,
+            pending,
+            job,
+            thread,
+        )
+        pending[job] = None
 
     async def run(self, job: Job) -> None:
         """Has the job run. If cancelled, it stops the job and waits until it has stopped."""
+        home = ("trio" in sys.modules and trio_token()) or asyncio.get_running_loop()
+        mailbox = self._mailboxes.get(id(home))
+        if mailbox is None or mailbox.home() is not home:
+            mailbox = self._open_mailbox(home)
         try:
-            with self.lock:
-                self._scheduler.accept(job)
-                self._scheduler.enqueue(job)
-            if await job.wait(job.seconds_left()):
+            job.bell_address, job.outbox = mailbox.bell.address, mailbox.over
+            if job.is_held:
+                pass
+            elif len(self.jobs) > 1 or mailbox.over:
+                job.crowded = True
+                self._quickly(SUBMIT, self._board, job.address, 0)
+            else:  # The loop would spend as long on handing a lone brief job over as on doing it.
+                order = BORROW_NATIVELY if job.expected_ns < BRIEF_NS else SUBMIT
+                self._quickly(order, self._board, job.address, -1)
+            self._unsent.pop(job, None)
+            if job.state == ENDED:
+                await checkpoint()
+                mailbox.deliver()
+            else:
+                await mailbox.wait(job, job.seconds_left())
+            if job.is_over:
                 return
-            self.cancel(job, TimedOut())
-        except QueueFull:
-            raise
+            self.order(orders.STOP, job, TIMED_OUT)
         except BaseException as error:
-            self._abandon(job)
+            self.order(orders.STOP, job, STOPPED)
             if not isinstance(error, GeneratorExit):  # A task that is destroyed may not wait.
-                await job.wait_through_cancellation()
+                await self._wait_until_over(job, mailbox)
             raise
-        await job.wait_through_cancellation()
+        await self._wait_until_over(job, mailbox)
 
     def run_blocking(self, job: Job) -> None:
-        """Runs the job on this thread while a slot is to spare, and else waits for a worker."""
-        scheduler = self._scheduler
+        """Runs a slice of the job on this thread if a slot is to spare, and waits for the rest."""
+        thread = threading.get_ident()
         try:
-            with self.lock:
-                scheduler.accept(job)
-                if (slot := scheduler.lend(job)) is None:
-                    scheduler.enqueue(job)
-            # The slot may have passed to its worker, and this job with it, since the last slice.
-            while slot is not None and slot.job is job and slot.borrowed:
-                if self._advance(slot, job):
-                    job.open()
-            if not job.is_open and not job.wait_blocking(job.seconds_left()):
-                self.cancel(job, TimedOut())
-                job.wait_blocking()
-        except QueueFull:
-            raise
+            if thread in self._advancing or (len(self._unsent) > 1 and self._borrows(thread)):
+                job.is_nested = True
+            if not job.is_held:
+                serve = self._quickly if job.expected_ns < BRIEF_NS else self._slowly
+                order = BORROW if job.may_borrow else SUBMIT
+                if serve(order, self._board, job.address, job.address):
+                    self._return_slot(job, advance=True)
+            self._unsent.pop(job, None)
+            if job.state == ENDED:
+                self.collect()
+            elif not self._wait_blocking(job, job.seconds_left):
+                self.order(orders.STOP, job, TIMED_OUT)
+                self._wait_blocking(job, lambda: None)
         except BaseException:
-            self._abandon(job)
-            job.wait_blocking()
+            self.order(orders.STOP, job, STOPPED)
+            self._return_slot(job, advance=False)
+            self._wait_blocking(job, lambda: None)
             raise
 
-    def cancel(self, job: Job, error: BaseException) -> None:
-        """Ends a job with `error`: at once, or at its next pause if it is running."""
+    def submit(self, job: Job) -> None:
+        """For a job that nobody runs, that was held, or that waits for memory."""
+        self.order(SUBMIT, job)
+        self._unsent.pop(job, None)
+
+    def stop(self, job: Job, error: BaseException | None, verdict: int = FAILED) -> None:
+        """Ends a job: at once, or at its next pause if it is running."""
         with self.lock:
-            ended = self._scheduler.stop(job, error)
-            self._scheduler.dispatch()
-        _finish(ended)
+            if job.state != ENDED:
+                job.error = job.error or error
+                self.order(orders.STOP, job, verdict)
 
-    def resume(self, job: Job) -> None:
-        """Lets a blocked job try again. The call may come before its `advance` has returned."""
+    def give_up(self, job: Job, error: BaseException) -> bool:
+        """Ends a job whose caller has met `error`. True if that came before it was sent."""
+        if not job.address or job.is_over:
+            return False
+        if job not in self._unsent or job.state != NEW:
+            self.order(orders.STOP, job, STOPPED)
+            return False
+        self.stop(job, error)
+        self.collect()
+        return True
+
+    def collect(self, heard_bell: int = 0) -> None:
+        """Finishes the jobs that have ended."""
+        board, jobs = self.board, self.jobs
         with self.lock:
-            self._scheduler.resume(job)
+            for is_second_pass in (False, True):  # The first takes what Ctrl-C has left over.
+                if is_second_pass:
+                    self._quickly(COLLECT, self._board, heard_bell, 0)
+                while address := board.collected_address:
+                    job = jobs[address]
+                    try:
+                        job.finish()
+                    except Exception as error:
+                        job.error = error
+                    if job in self._unsent:
+                        del self._unsent[job]
+                    board.collected_address, job.is_over = job.next_address, True
+                    del jobs[address], job.pending[job]
+                    if job.outbox is not None:
+                        job.outbox.append(job)
 
-    def recruit(self, job: Job) -> None:
-        """Called from `advance` by a job that other slots could speed up."""
-        with self.lock:
-            self._scheduler.recruit(job)
+    def is_interrupting(self) -> bool:
+        """Whether the caller is a signal handler or a callback, inside work that others await."""
+        thread = threading.get_ident()
+        return (
+            self.lock._is_owned()
+            or thread in self._advancing
+            or self._borrows(thread)
+            or any(job.state == NEW for job, by in self._unsent.copy().items() if by == thread)
+        )
 
-    def idle_lane(self, tenant: Tenant) -> Lane | None:
-        """If nothing runs or waits: a lane that the caller may use until it releases `lock`."""
-        if self._scheduler.is_idle() and tenant.has_room():
-            return self.slots[0].lane
-        return None
+    def charge(self, tenant: Tenant, cpu_ns: int) -> bool:
+        """Counts time spent outside the slots. True if the tenant is ahead of one that waits."""
+        if not self.powered.is_open:
+            tenant.cpu_ns += cpu_ns
+        return bool(self.order(orders.CHARGE, tenant, cpu_ns))
 
-    def charge(self, tenant: Tenant, cpu_ns: int) -> None:
-        """Counts time spent on `idle_lane`, before `lock` is released."""
-        self._scheduler.policy.charge(tenant.queues[0], cpu_ns, contested=False)
+    def set_weight(self, tenant: Tenant, weight: float) -> None:
+        """With `lock`."""
+        like = state.Tenant(stride=1 / weight)
+        self.order(orders.REWEIGH, tenant, addressof(like))
+        tenant.weight, tenant.stride = weight, like.stride
+
+    def work(self, index: int) -> None:
+        """The life of a slot's resident worker."""
+        self.powered.wait_blocking()
+        slot, progress = self._slots[index], orders.AWAKEN
+        while self._lanes and (progress != orders.AWAKEN or not self.board.closed):
+            if progress == orders.AWAKEN and isinstance(slot.bell, PipeBell):
+                slot.bell.wait(None)
+                os.read(slot.bell.read_end, 1)
+            if address := self._slowly(WORK, self._board, addressof(slot), progress):
+                progress = self._advance(slot, self.jobs[address])
+            else:
+                progress = orders.AWAKEN
 
     def close(self) -> None:
-        """Makes `work` return. All jobs must have ended."""
+        """Makes `work` return. All jobs must be over."""
+        self.order(orders.CLOSE, self.board)
+        self.powered.open()
+
+    def release(self) -> None:
+        """Lets go of the event loops and the pipes, once `work` has returned everywhere."""
         with self.lock:
-            self._closed = True
-            self._scheduler.call_all()
+            for mailbox in self._mailboxes.values():
+                mailbox.is_closing = True
+                self.order(orders.RING, mailbox.bell)
+            self._mailboxes, self._spare_pipes, self._spare_bells, self._bells = {}, [], [], []
 
-    def work(self, slot: Slot) -> None:
-        """The life of a slot's resident worker."""
-        scheduler = self._scheduler
-        slot.wake.acquire()
-        may_assist = True
-        while True:
-            with self.lock:
-                if self._closed:
-                    break
-                scheduler.choose(slot, may_assist)
-                job, recruitments = slot.job, scheduler.recruitments
-                nap = not may_assist and scheduler.wants_help()
-            if slot.finished and not slot.may_hold_back(job) and slot.announce(job):
-                # With every core busy, Linux may leave a woken thread waiting for milliseconds,
-                # on any core, and again each time that it has had to wait for the GIL.
-                for each in self.slots:
-                    each.lane.give_way()
-            if job is not None:
-                slot.finished += self._advance(slot, job)
-                job, may_assist = None, True  # A sleeping worker must not keep its last job alive.
-            elif slot.assisting:
-                may_assist = self._assist(slot, recruitments)
-            else:
-                self._sleep(slot, NAP_SECONDS if nap else -1)
-                may_assist = True
-        slot.announce()
+    def disown(self) -> None:
+        """In a forked child, where the threads that may have held its locks do not exist."""
+        self._quickly = self._slowly = _unpowered
+        self.lock = threading.RLock()
 
-    def _assist(self, slot: Slot, recruitments: int) -> bool:
-        """False if it found nothing to do: any job is then in a stretch that cannot be shared."""
-        slot.lane.assist()
+    def _advance(self, slot: state.Slot, job: Job) -> int:
+        start_ns = thread_time_ns()
+        try:
+            self._advancing[slot.index] = threading.get_ident()
+            return job.advance(self._lanes[slot.index], slot.until_ns, slot.borrower != 0)
+        except BaseException as error:
+            job.error = error
+            return BROKEN
+        finally:
+            self._advancing[slot.index] = None
+            spent_ns = thread_time_ns() - start_ns
+            job.unbilled_ns += spent_ns
+
+    def _borrows(self, thread: int) -> bool:
+        jobs = [self.jobs.get(slot.borrower) for slot in self._slots]
+        return any(self._unsent.get(job) == thread for job in jobs if job)
+
+    def _return_slot(self, job: Job, advance: bool) -> None:
+        for slot in [slot for slot in self._slots if slot.borrower == job.address]:
+            progress = self._advance(slot, job) if advance else PAUSED
+            self._quickly(WORK, self._board, addressof(slot), progress)
+
+    def _wait_blocking(self, job: Job, seconds_left: Callable[[], float | None]) -> bool:
+        """Says whether the job is over. If it is interrupted, its bell is never used again."""
         with self.lock:
-            self._scheduler.end_assist(slot)
-            return bool(slot.pause.value) or recruitments != self._scheduler.recruitments
+            bell = self._spare_bells.pop() if self._spare_bells else self._new_bell()
+        try:
+            if job.is_nested:
+                self._nested.add(job)
+                if len(self._nested) >= len(self._slots):
+                    self.stop(job, Deadlock())
+            if self.order(orders.WATCH, job, bell.address):
+                self.collect()
+            while not job.is_over and ((seconds := seconds_left()) is None or seconds > 0):
+                if bell.wait(seconds):
+                    self.collect(bell.address)
+        finally:
+            self._nested.discard(job)
+        self._spare_bells.append(bell)
+        return job.is_over
 
-    def _sleep(self, slot: Slot, seconds: float) -> None:
-        if not slot.wake.acquire(timeout=seconds):
-            with self.lock:
-                if self._scheduler.end_nap(slot):
-                    return
-            slot.wake.acquire()
+    def _new_bell(self) -> LockBell | PipeBell:
+        self._bells.append(self._bell_kind())
+        return self._bells[-1]
 
-    def _advance(self, slot: Slot, job: Job) -> Sequence[Job]:
-        """Runs one slice and settles what becomes of the job. Gives the jobs that finished."""
-        start, helped_ns = monotonic_ns(), job.helped_ns
-        cpu_start = thread_time_ns()
-        until_ns, deadline_ns = start + slot.slice_ns, job.deadline_ns
-        progress: str = Progress.BLOCKED
-        failure = None
-        if start < deadline_ns and job.error is None:
-            try:
-                progress = job.advance(slot, until_ns if until_ns < deadline_ns else deadline_ns)
-            except BaseException as error:
-                progress, failure = Progress.PAUSED, error
-        end = monotonic_ns()
-        cpu_ns = thread_time_ns() - cpu_start + job.helped_ns - helped_ns
-        job.cpu_ns += cpu_ns
-        if progress is not Progress.BLOCKED:
-            job.started_ns = job.started_ns or start
-            job.active_ns += end - start
-            if job.slices is not None:
-                job.slices.append((slot.index, start, end))
+    async def _wait_until_over(self, job: Job, mailbox: Mailbox) -> None:
+        mailbox.deliver()
+        if not job.is_over:
+            await through_cancellation(lambda: job.is_over, lambda: mailbox.wait(job, None))
+
+    def _open_mailbox(self, home: object) -> Mailbox:
         with self.lock:
-            self._scheduler.policy.charge(job.queue, cpu_ns, contested=slot.contested)
-            if job.error is None:
-                job.error = TimedOut() if failure is None and end >= deadline_ns else failure
-            ended = self._scheduler.end_slice(slot, job, progress)
-        for each in ended:
-            each.finish()
-        return ended
-
-    def _abandon(self, job: Job) -> None:
-        if job.is_open:  # The collector may destroy its task while this thread holds the lock.
-            return
-        with self.lock:
-            ended = self._scheduler.abandon(job)
-            self._scheduler.dispatch()
-        _finish(ended)
-
-
-def _finish(jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        job.finish()
-        job.open()
+            for key, old in [*self._mailboxes.items()]:
+                if old.is_abandoned():
+                    self._spare_pipes.append(self._mailboxes.pop(key).bell)
+            bell = self._spare_pipes.pop() if self._spare_pipes else PipeBell()
+            kind = TrioMailbox if trio_token() else AsyncioMailbox
+            mailbox = self._mailboxes[id(home)] = kind(home, bell, self.collect)
+            return mailbox

@@ -11,7 +11,7 @@ import manylane as ml
 from manylane.backends.native import compilers
 from manylane.cli import options, terminal
 from manylane.profiling.text import duration
-from manylane.runtime.cores import default_threads
+from manylane.runtime.cpu_quota import default_threads
 
 
 def warm(

@@ -1,7 +1,9 @@
-"""The memory that Python and machine code share: a blueprint's tables, a plan, and a lane."""
+"""The memory that Python and machine code share: blueprints, plans, tasks, lanes and meters."""
 
-ROUTINES = PLAN, ADVANCE, ASSIST = "plan", "advance", "assist"
-"""What every linker provides besides kernels."""
+ROUTINES = SERVE, PLAN, ADVANCE, ASSIST = "serve", "plan", "advance", "assist"
+"""What every linker provides besides kernels: the pool, the planner and the tape's walker."""
+ALLOCATOR = "malloc", "calloc", "realloc", "free"
+"""The routines that count NumPy's memory."""
 
 # A kernel's pointer parameter is `base << OFFSET_BITS | offset`, an offset from one of the run's
 # bases. Weights and code never move, so theirs is base zero, which is address zero.
@@ -51,9 +53,23 @@ CONSTANTS, OPERATIONS, CHECKS, BUFFERS, NEIGHBOURS, WORDS, PATCHES, POINTERS, ST
 ARGUMENT_COUNT, TAPE_AT, STEPS_AT, SCRATCH_AT = range(20, 24)
 SCRATCH_PER_BUFFER = 4  # words, after which come a byte for each register
 
+# A task: a walk over a plan, which any lane can take up. Its arrays are given as objects, since
+# reading their data pointers in machine code is ten times quicker than asking NumPy for them.
+RESUME = 0  # CLAIM as the walk left it
+FIRST_STEP = 1
+TAPE = 2
+SHARED = 3  # whether the walk is worth joining
+TIMES = 4  # an array to add each layer's time to, or zero
+FAILED_STEP = 5
+FAILED_STATUS = 6
+ARRAY_COUNT = 7
+ARRAYS = 8
+
 # A lane. Words that different threads write are 128 bytes apart.
-PAUSE = 0  # set from Python, to make this lane's thread return
-GIVE_WAY = 1  # set from Python: yield the core before each of so many items
+PAUSE = 0  # set by the pool, to make this lane's thread return
+GIVE_WAY = 1  # set by the pool: yield the core before each of so many items
+INDEX = 2  # its place in its crew
+CREW_SIZE = 3
 OPEN = 16  # other lanes may join this lane's run
 GUESTS = 17  # how many have
 CLAIM = 32  # turn << 40 | items taken from the front << 20 | items taken from the back
@@ -61,18 +77,18 @@ FINISHED = 33  # items of this turn that are complete
 STEP = 34  # the address of the row of the step that this turn belongs to
 STATUS = 48  # what a kernel that failed returned
 ASSISTED_NS = 49
-FAILED_STEP = 50
 MARK_NS = 64  # when the time of this step started to count
-RESUME = 80  # from here on, written by Python in one go: CLAIM as the run left it
-FIRST_STEP = 81
-SHARED = 82  # whether the run is worth joining
-LAYER_TIMES = 83  # an array to add each layer's time to, or zero
-ARRAY_COUNT = 84
-BASES = 85  # arrays are given as objects, and replaced by the addresses of their data
+LAYER_TIMES = 80  # the data of the task's TIMES
+BASES = 81
 
 CONTROL_BYTES = 4 << 20
 SCRATCH_BYTES = 60 << 20
 """The scratch memory that one work item may use. Pages that are never touched cost nothing."""
 LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES
 
-FINISHED_RUN, FAILED_RUN = -1, -2
+PAUSED_RUN, FINISHED_RUN, FAILED_RUN = range(3)
+
+# A meter: the allocator that it wraps, as NumPy lays one out, and then its own words. METER_ASK is
+# a function that is told how much is wanted in all, and may raise METER_LIMIT.
+INNER_CONTEXT, INNER_MALLOC, INNER_CALLOC, INNER_REALLOC, INNER_FREE = range(5)
+METER_USED, METER_LIMIT, METER_ASK, METER_ROUND, METER_WORDS = range(5, 10)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 
 from manylane.errors import UsageError
@@ -24,7 +23,6 @@ class Profiler:
         self._every = 1
         self._threshold_ns = 0.0
         self._requests = itertools.count()
-        self._lock = threading.Lock()
         self._totals: LayerTotals | None = None
 
     def enable(self, *, every: int = 1, slower_than: float = 0, layers: bool = True) -> None:
@@ -49,13 +47,11 @@ class Profiler:
 
     def summary(self) -> tuple[LayerSummary, ...]:
         """Each layer's figures over the successful runs that were kept, in running order."""
-        with self._lock:
-            return () if self._totals is None else self._totals.summarize()
+        return totals.summarize() if (totals := self._totals) else ()
 
     def reset(self) -> None:
         """Forgets the runs so far."""
-        with self._lock:
-            self._totals = None
+        self._totals = None
 
     def phase(self, name: str) -> _Phase:
         """Times one stage of a load, in microseconds. Repeats of a name add up."""
@@ -66,15 +62,18 @@ class Profiler:
         return self.enabled and next(self._requests) % self._every == 0
 
     def record(self, run: RunRecord) -> bool:
-        """Takes a sampled request that has ended, and says whether it is to be logged."""
+        """Takes a sampled request that has ended, and says whether it is to be logged.
+
+        One thread at a time may call this.
+        """
         if run.total_ns < self._threshold_ns:
             return False
         if run.status == "ok" and run.layer_ns is not None:
-            with self._lock:
-                # Another list of layers means that the network has been replaced.
-                if self._totals is None or self._totals.layers is not run.layers:
-                    self._totals = LayerTotals(run.layers)
-                self._totals.add(run.layer_ns, run.layer_costs)
+            totals = self._totals
+            # Another list of layers means that the network has been replaced.
+            if totals is None or totals.layers is not run.layers:
+                totals = self._totals = LayerTotals(run.layers)
+            totals.add(run.layer_ns, run.layer_costs)
         return True
 
 

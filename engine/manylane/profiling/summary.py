@@ -52,39 +52,35 @@ class LayerSummary:
 
 
 class LayerTotals:
-    """Adding a run takes a few array operations, however many layers there are."""
+    """Adding a run takes a few array operations, however many layers there are.
+
+    One thread may add while others summarize, with no lock: the sums are replaced whole.
+    """
 
     def __init__(self, layers: Sequence[NamedLayer]) -> None:
         self.layers = layers
-        self._count = 0
-        self._total_ns = np.zeros(len(layers))
-        self._min_ns = np.full(len(layers), np.inf)
-        self._max_ns = np.zeros(len(layers))
-        self._costs = np.zeros((len(layers), 2))
+        zeros = np.zeros(len(layers))
+        self._sums: tuple[Any, ...] = 0, zeros, zeros + np.inf, zeros, np.zeros((len(layers), 2))
         self._recent_ns = np.empty((RECENT_RUNS, len(layers)), np.float32)
 
     def add(self, layer_ns: NDArray[Any], costs: NDArray[Any] | None) -> None:
-        times = layer_ns.astype(np.float64)
-        self._recent_ns[self._count % RECENT_RUNS] = times
-        self._count += 1
-        self._total_ns += times
-        np.minimum(self._min_ns, times, out=self._min_ns)
-        np.maximum(self._max_ns, times, out=self._max_ns)
-        if costs is not None:
-            self._costs += costs
+        count, total_ns, min_ns, max_ns, all_costs = self._sums
+        self._recent_ns[count % RECENT_RUNS] = times = layer_ns.astype(np.float64)
+        extremes = np.minimum(min_ns, times), np.maximum(max_ns, times)
+        all_costs = all_costs if costs is None else all_costs + costs
+        self._sums = count + 1, total_ns + times, *extremes, all_costs
 
     def summarize(self) -> tuple[LayerSummary, ...]:
-        if not self.layers:
+        count, total_ns, min_ns, max_ns, costs = self._sums
+        if not self.layers or not count:
             return ()
-        percentiles = np.percentile(self._recent_ns[: self._count], (50, 90, 99), axis=0)
-        times_ns = np.vstack(
-            [self._total_ns / self._count, self._min_ns, self._max_ns, percentiles]
-        )
+        percentiles = np.percentile(self._recent_ns[:count], (50, 90, 99), axis=0)
+        times_ns = np.vstack([total_ns / count, min_ns, max_ns, percentiles])
         # Operations per nanosecond are GFLOP/s, and bytes per nanosecond are GB/s.
-        rates = self._costs / np.where(self._total_ns > 0, self._total_ns, np.inf)[:, None]
-        shares = self._total_ns / max(self._total_ns.sum(), 1)
-        figures = np.column_stack([times_ns.T / 1e3, shares, self._costs / self._count, rates])
+        rates = costs / np.where(total_ns > 0, total_ns, np.inf)[:, None]
+        shares = total_ns / max(total_ns.sum(), 1)
+        figures = np.column_stack([times_ns.T / 1e3, shares, costs / count, rates])
         return tuple(
-            LayerSummary(layer.id, layer.name, layer.op, layer.backend, self._count, *row)
+            LayerSummary(layer.id, layer.name, layer.op, layer.backend, count, *row)
             for layer, row in zip(self.layers, figures.tolist(), strict=True)
         )

@@ -1,68 +1,79 @@
-"""Who is using how much memory. `Memory` guards all of this with its lock."""
+"""Who is using how much memory: Python's side of the ledger. The pool's lock guards it."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Callable
+from ctypes import addressof
 
-from manylane.runtime.pages import Arena
 from manylane.runtime.weights import Block, Weights
+from manylane_workers import Job
+from manylane_workers.rules import state
+from manylane_workers.rules.state import NEVER
 
 
-class Account:
-    """The resident weights of a tenant or of the runtime, each block counted once."""
+class Account(state.Account):
+    """The memory of a tenant or of the runtime. Each block of weights is counted once."""
 
     def __init__(self, owner: str, budget: int | None = None) -> None:
-        self.owner = owner
-        self.budget = budget
-        self.weight_bytes = 0
-        self._blocks: Counter[Block] = Counter()
+        self.owner, self.address = owner, addressof(self)
+        self.set_budget(budget)
+        self.residents: OrderedDict[Occupant, None] = OrderedDict()
+        """The least recently used is first."""
+        self.waiting: OrderedDict[Claim, None] = OrderedDict()
+        self.loads: dict[object, None] = {}
+        """Those that are under way and have memory `aside`. The oldest is first."""
+        self._holders: dict[Block, int] = {}
 
-    def missing_bytes(self, weights: Weights) -> int:
-        return sum(block.nbytes for block in weights.blocks if block not in self._blocks)
+    def set_budget(self, budget: int | None) -> None:
+        self.given_budget, self.budget = budget, min(budget or NEVER, NEVER)
 
-    def add(self, weights: Weights) -> None:
-        self.weight_bytes += self.missing_bytes(weights)
-        self._blocks.update(weights.blocks)
+    def missing_bytes(self, occupant: Occupant) -> int:
+        if occupant in self.residents:
+            return 0
+        return sum([each.nbytes for each in occupant.weights.blocks if each not in self._holders])
 
-    def remove(self, weights: Weights) -> None:
-        for block in weights.blocks:
-            self._blocks[block] -= 1
-            if not self._blocks[block]:
-                del self._blocks[block]
-                self.weight_bytes -= block.nbytes
+    def add(self, occupant: Occupant) -> int:
+        """Gives the bytes that it has added."""
+        added, holders = self.missing_bytes(occupant), self._holders
+        for block in occupant.weights.blocks:
+            holders[block] = holders.get(block, 0) + 1
+        self.weights += added
+        self.residents[occupant] = None
+        return added
+
+    def remove(self, occupant: Occupant) -> None:
+        del self.residents[occupant]
+        for block in occupant.weights.blocks:
+            if (left := self._holders.pop(block) - 1) > 0:
+                self._holders[block] = left
+            else:
+                self.weights -= block.nbytes
 
 
-class Occupant:
+class Occupant(state.Residence):
     """A load's weights, as the budgets see them."""
 
     def __init__(
-        self, name: str, weights: Weights, account: Account, moved: Callable[[bool], None]
+        self, name: str, weights: Weights, owner: Account, moved: Callable[[bool], None]
     ) -> None:
-        self.name = name
-        self.weights = weights
-        self.account = account
+        self.name, self.weights, self.owner = name, weights, owner
+        self.address, self.account_address = addressof(self), owner.address
         self.moved = moved
         """Told False after each eviction, and True after each return from one."""
-        self.resident = False
-        self.last_used_ns = 0
+        self.is_admitted = self.is_awaited = False
 
 
-class Lease:
-    """One run's hold on memory. While it is granted, its occupant stays resident."""
+class Claim(Job):
+    """A job that needs an occupant resident, and memory that `payer` is charged for."""
 
-    __slots__ = ("account", "arena", "nbytes", "occupant", "own_arena", "refusal", "since_ns")
+    occupant: Occupant
+    payer: Account
+    parked_in: Account | None = None
 
-    def __init__(
-        self, occupant: Occupant, account: Account, own_arena: Arena | None = None
-    ) -> None:
-        self.occupant = occupant
-        self.account = account
-        """That of the request's tenant, which pays for the arena."""
-        self.own_arena = own_arena
-        """That of the request's handle, if it has one."""
-        self.since_ns = 0
-        """When it was granted, or began to wait."""
-        self.arena: Arena | None = None
-        self.nbytes = 0
-        self.refusal: Exception | None = None
+    @staticmethod
+    def bare(occupant: Occupant) -> Claim:
+        """One for the weights alone. It is never run, and no pool accepts it."""
+        claim = Claim(0, occupant.owner.address, occupant.address)
+        claim.occupant, claim.payer = occupant, occupant.owner
+        return claim

@@ -1,66 +1,76 @@
-"""The runtime's working memories. `Memory` guards all of this with its lock."""
+"""Arenas: the memory of runs' intermediate tensors. They come and go under the pool's lock."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection
+import functools
+import mmap
+from collections.abc import Callable
+from ctypes import addressof
+from time import monotonic_ns
 
-from manylane.runtime.accounts import Lease
-from manylane.runtime.pages import Arena
+from manylane.runtime.pages import Pages, round_up
+from manylane_workers import Job, Pool
+from manylane_workers.rules import orders, state
+
+BIG_BYTES = 4 << 20
+BIG_IDLE_NS = 2_000_000_000
+"""How long a big arena may stay idle."""
 
 
-class ArenaPool:
-    """Arenas are lent to runs of any network, so their number follows the runs in progress."""
+@functools.lru_cache(maxsize=256)
+def arena_size(nbytes: int) -> int:
+    """Up to 1/16 more, so that a decoder does not need a new arena at every token."""
+    return round_up(nbytes, max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 5, 0)))
 
-    def __init__(self, most_idle: int) -> None:
-        self._most_idle = most_idle
-        self._idle: list[Arena] = []
-        self.of_handles: weakref.WeakSet[Arena] = weakref.WeakSet()
 
-    def lend(self, lease: Lease, size: int) -> int:
-        """Gives a lease an arena of at least `size` bytes, and returns its address."""
-        arena = lease.arena = self._candidate(lease, size) or Arena()
-        if arena in self._idle:
-            self._idle.remove(arena)
-        if arena.size < size:
-            arena.resize(size)
-        return arena.address
+class Arena(state.Arena):
+    def __init__(self, size: int) -> None:
+        self.pages = Pages(size)
+        self.start, self.size = self.pages.address, size
 
-    def take_back(self, lease: Lease) -> None:
-        arena, lease.arena = lease.arena, None
-        if arena is not None and arena is not lease.own_arena:
-            self._idle.append(arena)
-            if len(self._idle) > self._most_idle:
-                del self._idle[0]
 
-    def latest_idle(self) -> Arena | None:
-        return self._idle[-1] if self._idle else None
+class Arenas:
+    """They are lent to runs of any network, so their number follows the runs in progress."""
 
-    def growth(self, lease: Lease, size: int) -> int:
-        """How many more bytes there would be after `lend`."""
-        arena = self._candidate(lease, size)
-        return size if arena is None else max(0, size - arena.size)
+    def __init__(self, pool: Pool, most_idle: int) -> None:
+        self._pool, self._most_idle = pool, most_idle
+        self._all: dict[int, Arena] = {}
 
-    def total_bytes(self, leases: Collection[Lease]) -> int:
-        arenas = {*self._idle, *self.of_handles, *(each.arena for each in leases if each.arena)}
-        return sum(arena.size for arena in arenas)
+    def start_of(self, job: Job) -> int:
+        return self._all[job.arena_address].start if job.arena_address else 0
 
-    def drop_idle(self) -> None:
-        self._idle.clear()
+    def lend(self, job: Job) -> int:
+        """Makes a job's lease what it needs, or gives the address of the account without room."""
+        lacking = self._pool.order(orders.LEND, job)
+        if lacking and job.arena_bytes and not job.arena_address:
+            size = job.arena_bytes
+            self.drop(lambda idle: size // 2 <= idle.size < size, most=1)  # It has been outgrown.
+            arena = Arena(size)
+            self._all[addressof(arena)] = arena
+            if lacking := self._pool.order(orders.LEND, job, addressof(arena)):
+                del self._all[addressof(arena)]
+        return lacking
 
-    def empty_idle_handles(self, leases: Collection[Lease]) -> None:
-        for arena in set(self.of_handles).difference(lease.arena for lease in leases):
-            arena.clear()
+    def drop(self, is_unwanted: Callable[[Arena], bool], most: int | None = None) -> bool:
+        """Gives idle arenas back to the system, the longest idle first. Says if there were any."""
+        unwanted = [*filter(is_unwanted, reversed(self._idle()))][:most]
+        for arena in unwanted:
+            if self._pool.order(orders.RETIRE, arena):
+                del self._all[addressof(arena)]
+        return bool(unwanted)
 
-    def _candidate(self, lease: Lease, size: int) -> Arena | None:
-        """The lease's own; else the smallest idle one that is large enough; else the largest."""
-        best = lease.arena or lease.own_arena
-        if best is None:
-            for arena in self._idle:
-                if (
-                    best is None
-                    or size <= arena.size <= best.size
-                    or best.size < min(size, arena.size)
-                ):
-                    best = arena
-        return best
+    def sweep(self) -> bool:
+        """Drops those that have been idle for too long, or are too many. Says if more may be."""
+        before_ns, idle = monotonic_ns() - BIG_IDLE_NS, self._idle()
+        surplus = {*idle[self._most_idle :]}
+        self.drop(lambda x: x in surplus or (x.size >= BIG_BYTES and x.idle_ns < before_ns))
+        return any(arena.size >= BIG_BYTES for arena in idle)
+
+    def _idle(self) -> list[Arena]:
+        """Workers change the list meanwhile, so it may be inexact. `RETIRE` is not."""
+        found: dict[int, Arena] = {}
+        address = self._pool.board.ledger.idle_address
+        while address in self._all and address not in found:
+            found[address] = arena = self._all[address]
+            address = arena.next_address
+        return [*found.values()]

@@ -15,7 +15,7 @@ _PYTHON_VALUES = (list, tuple, range, int, float, complex, str)
 
 
 def convert(info: TensorInfo, value: object, *, in_place: bool) -> Value:
-    """With `in_place`, refuses whatever would have to be copied."""
+    """It copies no array. With `in_place`, it refuses whatever would have to be copied."""
     if info.kind == "tensor":
         return _tensor(info, value, in_place)
     if info.kind == "map":
@@ -75,11 +75,9 @@ def _tensor(info: TensorInfo, value: object, in_place: bool) -> Array:
     else:
         array = _as_array(info, value)
     check_array(info, array)
-    if (reason := obstacle(array)) is None:
-        return array
-    if in_place:
+    if in_place and (reason := obstacle(array)):
         raise _not_importable(info, reason)
-    return np.array(array, info.dtype, order="C")
+    return array
 
 
 def _as_array(info: TensorInfo, value: object, dtype: DType | None = None) -> Array:

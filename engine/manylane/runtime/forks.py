@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 5
@@ -21,15 +22,15 @@ _lock = threading.Lock()
 _loads: weakref.WeakSet[threading.Event] = weakref.WeakSet()
 
 
-def ahead_of_forks(load: Callable[[], T]) -> Callable[[], T]:
+def ahead_of_forks(load: Callable[[A], T]) -> Callable[[A], T]:
     """Forks wait from now until the result of this has been called, or dropped."""
     ended = threading.Event()
     with _lock:
         _loads.add(ended)
 
-    def call() -> T:
+    def call(argument: A) -> T:
         try:
-            return load()
+            return load(argument)
         finally:
             ended.set()
 

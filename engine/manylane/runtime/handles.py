@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from manylane.runtime.pages import Arena
-
 
 class WorkingMemory:
-    """The intermediate tensors of one run at a time, from `Network.create_working_memory`.
+    """The right to one run at a time, from `Network.create_working_memory`.
 
-    It grows to what its runs need, and follows its network through replacements.
+    Its runs borrow their memory as others do, so between them it holds none. It follows its network
+    through replacements.
     """
 
-    __slots__ = ("_arena", "_network_id", "_user")
+    __slots__ = ("_network_id", "_user")
 
-    def __init__(self, network_id: str, arena: Arena) -> None:
+    def __init__(self, network_id: str) -> None:
         self._network_id = network_id
-        self._arena = arena
         self._user: dict[None, object] = {}
 
     def _enter(self, request: object) -> bool:

@@ -1,335 +1,253 @@
-"""The memory budgets: which networks are resident, and which runs may have an arena.
+"""Making room within the budgets. The pool lends what is at hand; `rules.ledger` says how.
 
 Guarantees:
 
 - Resident weights and arenas stay within the runtime's budget and each tenant's. The runtime
   counts shared weights once; each tenant that loaded them counts them in full.
-- A run holds a `Lease`, which pins its network. Only networks without one are evicted, least
-  recently used first.
-- A request that must wait for memory holds none meanwhile, so waiting cannot deadlock, and it is
-  not overtaken for ever. One that could not fit even alone is refused.
+- So does a run's other memory, but for one run at a time whose tenant is not strict.
+- A lease pins its network. Only networks without one are evicted, least recently used first, and
+  none is evicted for a claim that would not fit even then.
+- A claim that could not fit even alone is refused.
 
-Workers call `acquire`, `require` and `release`, which take `lock` briefly and never wait for the
-disk. Weights move on other threads, one move at a time under `_moving`, which is taken first.
+Weights move under the store's lock, which is taken before the pool's, and only on the runtime's own
+threads, which no signal interrupts.
 """
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Callable
-
 from manylane.errors import OverloadedError
-from manylane.runtime.accounts import Account, Lease, Occupant
-from manylane.runtime.arenas import ArenaPool
-from manylane.runtime.pages import Arena
+from manylane.runtime.accounts import Account, Claim, Occupant
+from manylane.runtime.arenas import Arenas
 from manylane.runtime.weights import WeightStore
-from manylane_workers import Chores
+from manylane_workers import Pool
+from manylane_workers.rules import orders
+from manylane_workers.rules.ledger import SMALL_BYTES
+from manylane_workers.rules.state import NEVER
 
-PATIENCE_NS = 100_000_000
-"""How long a waiting request lets smaller ones go ahead of it."""
-
-
-class NoRoomYet(Exception):
-    """A run's arena does not fit now. The run is to be dropped, and begun again after `wait`."""
+HURRIED_BYTES = 1 << 20
+"""A worker moves so much by itself, which is quicker than waking the keeper to do it."""
+HURRIED_SECONDS = 0.001
 
 
 class Memory:
-    def __init__(self, budget: int | None, threads: int, keeper: Chores) -> None:
-        self.store = WeightStore()
-        self.total = Account("the runtime", budget)
-        self._keeper = keeper
-        self.lock = threading.Lock()
-        self._moving = threading.Lock()
-        self._arenas = ArenaPool(most_idle=2 * threads)
-        self._occupants: set[Occupant] = set()
-        self._leases: set[Lease] = set()
-        self._waiting: dict[Lease, Callable[[], None]] = {}
-        """What to call for each waiting lease, once it has been granted or given a `refusal`."""
-        self._barred: list[Account] = []
-        self._keeper_called = False
+    def __init__(self, total: Account, pool: Pool, threads: int) -> None:
+        self.total, self.store = total, WeightStore()
+        self.arenas = Arenas(pool, most_idle=2 * threads + 8)
+        self._pool = pool
 
-    def acquire(self, lease: Lease) -> bool:
-        """Pins the lease's network, unless it has to `wait`."""
-        with self.lock:
-            if lease.refusal is not None:
-                raise lease.refusal
-            occupant = lease.occupant
-            if not occupant.resident or (self._barred and self._is_barred(lease)):
-                return lease in self._leases
-            occupant.last_used_ns = lease.since_ns = time.monotonic_ns()
-            self._leases.add(lease)
+    def provide_in_haste(self, claim: Claim, may_move: bool) -> bool:
+        """Makes a claim's lease what it needs, if that takes no time. It may raise a refusal."""
+        if claim.occupant.resident and self._provide(claim, 0) is None:
             return True
+        if not may_move or not self.store.lock.acquire(timeout=HURRIED_SECONDS):
+            return False
+        try:
+            return self._provide(claim, HURRIED_BYTES) is None
+        finally:
+            self.store.lock.release()
 
-    def require(self, lease: Lease, nbytes: int) -> int:
-        """The address of an arena of at least `nbytes`. Raises `NoRoomYet`."""
-        if lease.arena is not None and nbytes <= lease.nbytes:
-            return lease.arena.address
-        size = Arena.size_for(nbytes)
-        with self.lock:
-            lease.nbytes = size
-            if self.total.budget is not None or lease.account.budget is not None:
-                self._check_fits_alone(lease)
-                if self._overdrawn(lease):
-                    raise NoRoomYet
-            return self._arenas.lend(lease, size)
-
-    def wait(self, lease: Lease, resume: Callable[[], None]) -> None:
-        """Gives up what the lease holds, and has the keeper find room for all that it needs."""
-        with self.lock:
-            self._leases.discard(lease)
-            self._arenas.take_back(lease)
-            lease.since_ns = time.monotonic_ns()
-            self._waiting[lease] = resume
-            self._call_keeper()
-
-    def release(self, lease: Lease) -> None:
-        with self.lock:
-            self._leases.discard(lease)
-            self._arenas.take_back(lease)
-            if self._waiting:
-                self._waiting.pop(lease, None)
-                lease.nbytes = 0  # The keeper may be about to grant it, and its handle is free now.
-                self._call_keeper()
-
-    def new_handle_arena(self) -> Arena:
-        with self.lock:
-            self._arenas.of_handles.add(arena := Arena())
-            return arena
+    def provide(self, claim: Claim) -> Account | None:
+        """The same, however long it takes. Gives the account in which runs are in the way."""
+        with self.store.lock:
+            return self._provide(claim, NEVER)
 
     def admit(self, occupant: Occupant) -> None:
         """Takes a new load in. If running networks leave it no room, it starts out evicted."""
-        lease = Lease(occupant, occupant.account)
-        with self._moving:
-            self._check_fits_alone(lease)
-            if not self._provide(lease, announce=False):
+        claim = Claim.bare(occupant)
+        with self.store.lock:
+            if self.provide(claim) is not None and not occupant.resident:
                 self.store.evict(occupant.weights)
                 occupant.moved(False)
-            with self.lock:
-                self._occupants.add(occupant)
-            self.release(lease)
+            occupant.is_admitted = True
+            self._pool.order(orders.TAKE_BACK, claim)
 
-    def remove(self, occupant: Occupant, handles: list[Arena]) -> None:
+    def remove(self, occupant: Occupant) -> None:
         """Forgets a load that has no runs, and gives idle working memory back to the system."""
-        with self._moving, self.lock:
+        with self.store.lock, self._pool.lock:
             if occupant.resident:
-                self._count(occupant, resident=False)
-            self._occupants.discard(occupant)
-            self._arenas.drop_idle()
-            for arena in handles:
-                arena.clear()
-            if self._waiting:
-                self._call_keeper()
+                self._uncount(occupant)
+            occupant.resident = occupant.is_admitted = False
+            self.arenas.drop(bool)
 
-    def bring_back(self, occupant: Occupant) -> None:
-        """Has an evicted network restored, if there is room, with no request waiting for it."""
-        with self.lock:
-            if all(lease.occupant is not occupant for lease in self._waiting):
-                lease = Lease(occupant, occupant.account)
-                self._waiting[lease] = lambda: self.release(lease)
-                self._call_keeper()
-
-    def set_budget(self, account: Account, budget: int | None) -> None:
-        with self.lock:
-            account.budget = budget
-        self._keeper.submit(lambda: self._enforce(account))
-
-    def working_bytes(self, account: Account) -> int:
-        with self.lock:
-            return self._usage(account) - account.weight_bytes
-
-    def idle_arena(self, occupant: Occupant, payer: Account) -> Arena | None:
-        """An arena in which `occupant` may run, without a lease, while the caller holds `lock`."""
-        if occupant.resident and payer.budget is None and not self._waiting:
-            return self._arenas.latest_idle()
-        return None
-
-    def _enforce(self, account: Account) -> None:
-        """Evicts idle networks until a budget that has changed is kept, or none is left."""
-        with self._moving:
-            while True:
-                with self.lock:
-                    over = account.budget is not None and self._usage(account) > account.budget
-                    victim = self._take_victim(account, None) if over else None
-                    if victim is None:
-                        self._call_keeper()
-                        return
-                self._evict(victim)
-
-    def _serve_waiting(self) -> None:
-        """The keeper's round: grants, in order of arrival, each waiting lease that can fit."""
-        with self._moving:
-            with self.lock:
-                self._keeper_called = False
-                waiting = list(self._waiting)
-            barred: list[Account] = []
-            for lease in waiting:
-                if not any(account in barred for account in self._accounts(lease)):
-                    barred += self._serve(lease)
-            self._barred = barred
-
-    def _serve(self, lease: Lease) -> list[Account]:
-        """Gives the accounts, if any, in which later requests must now wait behind this one."""
-        try:
-            if lease.occupant in self._occupants:
-                self._check_fits_alone(lease)
-                if not self._provide(lease, announce=True):
-                    return self._accounts_to_bar(lease)
-        except OverloadedError as error:
-            lease.refusal = error
-        with self.lock:
-            resume = self._waiting.pop(lease, None)
-        if resume is not None:
-            resume()
-        else:  # Its request ended meanwhile, maybe before there was anything to release.
-            self.release(lease)
-        return []
-
-    def _provide(self, lease: Lease, *, announce: bool) -> bool:
-        """Grants a lease, evicting and restoring as needed, unless runs are in the way."""
-        occupant = lease.occupant
+    def enforce(self, account: Account, with_extra: bool) -> bool:
+        """Frees what is idle until a budget is kept, and says whether it is."""
         while True:
-            with self.lock:
-                if self._blocked_in(lease):
-                    return False
-                if (account := self._overdrawn(lease)) is None:
-                    occupant.last_used_ns = lease.since_ns = time.monotonic_ns()
-                    self._leases.add(lease)
-                    if lease.nbytes:
-                        self._arenas.lend(lease, lease.nbytes)
-                    if occupant.resident:
+            with self.store.lock:
+                with self._pool.lock:
+                    extra = account.extra + account.aside if with_extra else 0
+                    if account.weights + account.arenas + extra <= account.budget:
                         return True
-                    # Counted now, so that no run takes the room; `resident` once it is true.
-                    self._count(occupant, resident=True)
-                    occupant.resident = False
-                    break
-                if (victim := self._take_victim(account, occupant)) is None:
+                    freed = self._free_some(account, None, NEVER)
+                if not freed:
                     return False
-            self._evict(victim)
-        try:
-            self.store.hold(occupant.weights)
-        except OverloadedError:
-            with self.lock:
-                self._count(occupant, resident=False)
-                self._leases.discard(lease)
-            raise
-        occupant.resident = True
-        if announce:
-            occupant.moved(True)
-        return True
+                self._evict(freed)
 
-    def _evict(self, victim: Occupant) -> None:
-        try:
-            self.store.evict(victim.weights)
-        except OverloadedError:
-            with self.lock:
-                self._count(victim, resident=True)
-            raise
-        victim.moved(False)
-
-    def _accounts_to_bar(self, lease: Lease) -> list[Account]:
-        # While an older run is still going, holding newer ones back might gain nothing.
-        with self.lock:
-            patient = time.monotonic_ns() - lease.since_ns < PATIENCE_NS
-            if patient or any(other.since_ns < lease.since_ns for other in self._leases):
-                return []
-            return self._blocked_in(lease) if lease.since_ns and lease in self._waiting else []
-
-    def _check_fits_alone(self, lease: Lease) -> None:
-        for account in self._accounts(lease):
-            weights = lease.occupant.weights.nbytes * self._pays_weights(account, lease.occupant)
-            working = lease.nbytes * self._pays_arena(account, lease)
-            if account.budget is not None and weights + working > account.budget:
+    def most_extra(self, claim: Claim) -> int:
+        """How much a claim could have besides weights and arena. Refuses one that needs more."""
+        most, is_strict = NEVER, claim.payer.strict
+        for account in self._accounts(claim):
+            weights = claim.occupant.weights.nbytes * self._holds(account, claim)
+            working = (claim.arena_bytes + claim.extra_bytes * is_strict) * self._pays(
+                account, claim
+            )
+            if weights + working > account.budget:
                 raise OverloadedError(
-                    f"network {lease.occupant.name!r} needs {weights + working:,} bytes "
+                    f"network {claim.occupant.name!r} needs {weights + working:,} bytes "
                     f"({weights:,} of weights and {working:,} of working memory), "
                     f"but the memory_budget of {account.owner} is {account.budget:,} bytes"
                 )
+            if is_strict and self._pays(account, claim):
+                most = min(most, account.budget - weights - claim.arena_bytes)
+        return most
 
-    def _accounts(self, lease: Lease) -> list[Account]:
-        """Those with a budget that the lease counts against, the tenants' first."""
-        accounts = dict.fromkeys((lease.account, lease.occupant.account, self.total))
-        return [account for account in accounts if account.budget is not None]
+    def _provide(self, claim: Claim, allowance: int) -> Account | None:
+        """It moves at most `allowance` bytes of weights."""
+        occupant, claim.may_overdraw = claim.occupant, False
+        self.most_extra(claim)
+        if not occupant.resident and (allowance := allowance - occupant.weights.nbytes) < 0:
+            return self.total
+        while True:
+            with self._pool.lock:
+                accounts = self._accounts(claim)
+                if barred := self._barred_in(accounts, claim):
+                    return barred
+                if occupant.resident:
+                    if not (address := self.arenas.lend(claim)):
+                        return None
+                    short = self.total if address == self.total.address else claim.payer
+                elif not (short := self._short_of_weights(accounts, claim)):  # type: ignore[assignment]
+                    self._count(occupant)  # Now, so that no run takes the room.
+                if short:
+                    overdrew = claim.may_overdraw
+                    if blocked := self._blocked_in(accounts, claim):
+                        return blocked
+                    if claim.may_overdraw and not overdrew:
+                        continue
+                    freed = self._free_some(short, occupant, allowance)
+            if not short:
+                self._restore(occupant)
+            elif freed:
+                allowance -= self._evict(freed)
+            elif claim.may_overdraw or allowance < NEVER // 2:
+                return short
+            else:  # Weights that runs share can hide from `pinned`.
+                claim.may_overdraw = True
 
-    def _pays_weights(self, account: Account, occupant: Occupant) -> bool:
-        return account is self.total or account is occupant.account
+    def _restore(self, occupant: Occupant) -> None:
+        try:
+            self.store.hold(occupant.weights)
+        except BaseException:
+            with self._pool.lock:
+                self._uncount(occupant)
+            raise
+        occupant.resident = True
+        if occupant.is_admitted:
+            occupant.moved(True)
 
-    def _pays_arena(self, account: Account, lease: Lease) -> bool:
-        return account is self.total or account is lease.account
+    def _evict(self, freed: Occupant | bool) -> int:
+        """Completes `_free_some`, and gives the bytes that it has moved."""
+        if isinstance(freed, bool):
+            return 0
+        try:
+            self.store.evict(freed.weights)
+        except BaseException:
+            with self._pool.lock:
+                self._count(freed)
+                freed.resident = True
+            raise
+        freed.moved(False)
+        return freed.weights.nbytes
 
-    # Everything below is called with `lock` held.
+    def _accounts(self, claim: Claim) -> list[Account]:
+        """Those with a budget that the claim counts against, the tenants' first."""
+        payer, owner = claim.payer, claim.occupant.owner
+        accounts = (payer, self.total) if payer is owner else (payer, owner, self.total)
+        return [account for account in accounts if account.given_budget]
 
-    def _is_barred(self, lease: Lease) -> bool:
-        return any(account in self._barred for account in self._accounts(lease))
+    def _holds(self, account: Account, claim: Claim) -> bool:
+        return account is self.total or account is claim.occupant.owner
 
-    def _call_keeper(self) -> None:
-        if not self._keeper_called:
-            self._keeper.submit(self._serve_waiting)
-            self._keeper_called = True
+    def _pays(self, account: Account, claim: Claim) -> bool:
+        return account is self.total or account is claim.payer
 
-    def _count(self, occupant: Occupant, *, resident: bool) -> None:
-        occupant.resident = resident
-        for account in (self.total, occupant.account):
-            (account.add if resident else account.remove)(occupant.weights)
+    # Everything below is called with the pool's lock held.
 
-    def _usage(self, account: Account) -> int:
-        if account is self.total:
-            return account.weight_bytes + self._arenas.total_bytes(self._leases)
-        leases = (each for each in self._leases if each.account is account and each.arena)
-        return account.weight_bytes + sum(lease.nbytes for lease in leases)
+    def _count(self, occupant: Occupant) -> None:
+        occupant.own_bytes = occupant.owner.add(occupant)
+        occupant.total_bytes = self.total.add(occupant)
 
-    def _excess(self, account: Account, lease: Lease) -> int:
-        """How far past its budget an account would be once the lease had all that it needs."""
-        assert account.budget is not None
-        needed = self._usage(account)
-        if not lease.occupant.resident and self._pays_weights(account, lease.occupant):
-            needed += account.missing_bytes(lease.occupant.weights)
-        if account is self.total:
-            needed += self._arenas.growth(lease, lease.nbytes)
-        elif account is lease.account and lease.arena is None:
-            needed += lease.nbytes
-        return needed - account.budget
+    def _uncount(self, occupant: Occupant) -> None:
+        occupant.owner.remove(occupant)
+        self.total.remove(occupant)
 
-    def _overdrawn(self, lease: Lease) -> Account | None:
-        """An account that has no room for the lease, even without the idle arenas."""
-        for account in self._accounts(lease):
-            if self._excess(account, lease) > 0:
-                if account is not self.total:
-                    return account
-                self._arenas.drop_idle()
-                self._arenas.empty_idle_handles(self._leases)
-                if self._excess(account, lease) > 0:
+    def _barred_in(self, accounts: list[Account], claim: Claim) -> Account | None:
+        for account in accounts:
+            if account.barred and not claim.leased_ns and not _is_first(claim, account):
+                return account
+        return None
+
+    def _short_of_weights(self, accounts: list[Account], claim: Claim) -> Account | None:
+        for account in accounts:
+            if self._holds(account, claim):
+                used = account.weights + account.arenas + account.missing_bytes(claim.occupant)
+                if used + (account.extra + account.aside) * account.strict > account.budget:
                     return account
         return None
 
-    def _blocked_in(self, lease: Lease) -> list[Account]:
-        """The accounts that would have no room for the lease even with every idle network gone."""
-        leases = [lease, *self._leases]
-        blocked = []
-        for account in self._accounts(lease):
-            pinned = {
-                each.occupant for each in leases if self._pays_weights(account, each.occupant)
-            }
-            blocks = {block for occupant in pinned for block in occupant.weights.blocks}
-            needed = sum(block.nbytes for block in blocks)
-            for each in leases:
-                if self._pays_arena(account, each):
-                    needed += (
-                        each.arena.size if each.arena and account is self.total else each.nbytes
-                    )
-            if account.budget is not None and needed > account.budget:
-                blocked.append(account)
-        return blocked
+    def _blocked_in(self, accounts: list[Account], claim: Claim) -> Account | None:
+        """An account that would have no room even with all that is idle gone.
 
-    def _take_victim(self, account: Account, keep: Occupant | None) -> Occupant | None:
-        """Marks the least recently used idle network as evicted, so that no run can pin it."""
-        pinned = {lease.occupant for lease in self._leases}
-        idle = [
-            occupant
-            for occupant in self._occupants - pinned
-            if occupant.resident and occupant is not keep and self._pays_weights(account, occupant)
-        ]
-        victim = min(idle, key=lambda occupant: occupant.last_used_ns, default=None)
-        if victim is not None:
-            self._count(victim, resident=False)
-        return victim
+        Where only extra bytes are lacking and the claim is alone, it lets the claim overdraw.
+        """
+        occupant = claim.occupant
+        for account in accounts:
+            needed = account.pinned + account.lent
+            if self._holds(account, claim):
+                needed += account.missing_bytes(occupant)
+                if occupant.resident and not occupant.pins:
+                    needed += occupant.total_bytes if account is self.total else occupant.own_bytes
+            pays = self._pays(account, claim)
+            needed += claim.arena_bytes if pays and not claim.arena_address else 0
+            if needed > account.budget:
+                return account
+            extra = account.aside + account.extra - claim.extra_lent + claim.extra_bytes
+            is_small = claim.arena_bytes + claim.extra_bytes <= SMALL_BYTES
+            if pays and not is_small and needed + extra > account.budget:
+                if account.strict or account.heavy > (claim.extra_lent > SMALL_BYTES):
+                    return account
+                claim.may_overdraw = True
+        return None
+
+    def _free_some(
+        self, account: Account, keep: Occupant | None, allowance: int
+    ) -> Occupant | bool:
+        """Drops an idle arena, or else marks a network as evicted, or else gives False.
+
+        Small arenas go last, since the very next run would have to make one again.
+        """
+
+        def drop_arena(least: int) -> bool:
+            return account.arenas - account.lent >= least and self.arenas.drop(
+                lambda arena: (
+                    arena.size >= least
+                    and (account is self.total or arena.account_address == account.address)
+                ),
+                most=1,
+            )
+
+        if drop_arena(SMALL_BYTES):
+            return True
+        for _ in range(len(account.residents)):
+            victim = next(iter(account.residents))
+            if victim is not keep and not victim.pins:
+                if not allowance or victim.weights.nbytes > allowance:
+                    return False
+                if self._pool.order(orders.EVICT, victim):
+                    self._uncount(victim)
+                    return victim
+            account.residents.move_to_end(victim)
+        return drop_arena(1)
+
+
+def _is_first(claim: Claim, account: Account) -> bool:
+    return next(iter(account.waiting), claim) is claim

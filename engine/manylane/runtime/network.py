@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
+import itertools
+from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from time import monotonic_ns
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from manylane.errors import UsageError
+from manylane.errors import OverloadedError, UsageError
+from manylane.graph import LayerInfo, TensorInfo
+from manylane.profiling.profiler import Profiler
 from manylane.runtime import loading
-from manylane.runtime.express import BLOCKING_NS, MOST_ON_LOOP, ON_LOOP_NS
+from manylane.runtime.batching import join_batch
+from manylane.runtime.core import Core
 from manylane.runtime.handles import WorkingMemory
-from manylane.runtime.options import MemorySource, Priority, Properties, check_name, check_timeout
+from manylane.runtime.options import MemorySource, Priority, Properties, check_timeout
+from manylane.runtime.outputs import Outputs
 from manylane.runtime.request import Request
-from manylane_workers import Chore, QueueFull, TimedOut, checkpoint
-
-if TYPE_CHECKING:
-    from manylane.graph import LayerInfo, TensorInfo
-    from manylane.profiling.profiler import Profiler
-    from manylane.runtime.core import Core
-    from manylane.runtime.outputs import Outputs
-    from manylane.runtime.pages import Arena
-    from manylane.runtime.version import TenantState, Version
+from manylane.runtime.version import Version
+from manylane_workers import Errand
+from manylane_workers.rules.state import NEVER
 
 
 class Network:
@@ -41,26 +40,24 @@ class Network:
     """
 
     def __init__(self, core: Core, version: Version, properties: Properties) -> None:
-        self._core = core
-        self._properties = replace(properties, name=version.label.name)
-        self._tenant = core.tenant(properties.tenant)
+        self._core, self._identity = core, version.identity
+        self._properties = replace(properties, name=self.name)
         self._import_inputs = properties.input_source is MemorySource.IMPORT
         self._import_outputs = properties.output_source is MemorySource.IMPORT
         self._batches = properties.max_batch > 1
-        self._unloaded = False
-        self._handle_arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
+        self._line = None if properties.async_enabled else OrderedDict[Request, None]()
+        self._tickets, self._ticket = itertools.count(1), 0
+        """Replacements are numbered as they are asked for. The second is the one that serves."""
         self._adopt(version)
-        self._turn = None if properties.async_enabled else threading.RLock()
-        self._own_handle = None if properties.async_enabled else self._new_handle()
 
     @property
     def name(self) -> str:
-        return self._version.label.name
+        return self._identity.label.name
 
     @property
     def id(self) -> str:
         """The `network_id` of its log events."""
-        return self._version.label.id
+        return self._identity.label.id
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -86,7 +83,7 @@ class Network:
 
     @property
     def profiler(self) -> Profiler:
-        return self._version.profiler
+        return self._identity.profiler
 
     async def infer(
         self,
@@ -102,31 +99,16 @@ class Network:
 
         `out` gives arrays for some of the outputs. `timeout` is in seconds, waiting included.
         """
-        if self._turn is not None:
+        if self._line is not None:
             raise self._not_async("infer")
-        if self._version.expected_ns < ON_LOOP_NS and handle is out is None and not self._batches:
-            sender = self._express_sender(tenant, priority, timeout)
-            if sender is not None and sender.pending_elsewhere < MOST_ON_LOOP:
-                outputs = self._core.express.attempt(
-                    self._version, sender, inputs, self._import_inputs
-                )
-                if outputs is not None:
-                    sender.pending_elsewhere += 1  # Until the loop's next round.
-                    try:
-                        await checkpoint()
-                    finally:
-                        sender.pending_elsewhere -= 1
-                    return outputs
-        request = self._request(tenant, priority, timeout)
+        request, pool = Request(), self._core.pool
         try:
-            self._bind(request, inputs, handle, out, detach=not self._import_inputs)
+            self._accept(request, tenant, priority, timeout)
+            self._bind(request, inputs, handle, out, not self._import_inputs)
+            await pool.run(request)
         except BaseException as error:
-            request.reject(error)
-        else:
-            try:
-                await self._core.pool.run(request)
-            except QueueFull as error:
-                request.reject(error)
+            if not pool.give_up(request, error):
+                raise
         return request.result()
 
     def run(
@@ -139,50 +121,43 @@ class Network:
         priority: Priority = Priority.MEDIUM,
         timeout: float | None = None,
     ) -> Outputs:
-        """`infer`, blocking. It runs on the calling thread when one of the slots is free."""
-        if self._version.expected_ns < BLOCKING_NS and handle is out is None:
-            sender = self._express_sender(tenant, priority, timeout)
-            if sender is not None:
-                outputs = self._core.express.attempt(
-                    self._version, sender, inputs, self._import_inputs
-                )
-                if outputs is not None:
-                    return outputs
-        request = self._request(tenant, priority, timeout)
+        """`infer`, blocking. It starts on the calling thread when one of the slots is free."""
+        if self._line is not None and self._line and self._core.pool.is_interrupting():
+            self._core.check_may_block("run")
+        request, pool = Request(), self._core.pool
         try:
-            if self._turn is None:
-                self._bind(request, inputs, handle, out, detach=self._batches)
-                self._core.pool.run_blocking(request)
-            else:
-                self._run_in_turn(self._turn, request, inputs, handle, out)
+            self._accept(request, tenant, priority, timeout)
+            self._bind(request, inputs, handle, out, self._batches)
+            pool.run_blocking(request)
         except BaseException as error:
-            if request.is_open:  # The pool has ended it, after an interruption.
+            if not pool.give_up(request, error):
                 raise
-            request.reject(error)
         return request.result()
 
     def create_working_memory(self) -> WorkingMemory:
         """A handle to pass to `infer` or `run`. Without one, a run borrows memory from a pool."""
-        if self._turn is not None:
+        if self._line is not None:
             raise self._not_async("create_working_memory")
         self._check_loaded()
-        return self._new_handle()
+        return WorkingMemory(self.id)
 
     async def replace(self, source: Any) -> None:
         """Loads `source` with this network's properties, switches to it, and drains the old model.
 
-        If the load fails or is cancelled, the old model goes on serving.
+        If the load fails or is cancelled, the old model goes on serving. Of calls that overlap, the
+        last one made that succeeds is the one that serves.
         """
-        version = await loading.outcome(self._begin_replace(source), self._retire)
-        await self._switch(version).gone.wait()
+        ticket = next(self._tickets)
+        await self._switch(await self._begin_replace(source).outcome(), ticket).gone.wait()
 
     def replace_blocking(self, source: Any) -> None:
         self._core.check_may_block("replace_blocking")
-        version = loading.outcome_blocking(self._begin_replace(source), self._retire)
-        self._switch(version).gone.wait_blocking()
+        ticket = next(self._tickets)
+        self._switch(self._begin_replace(source).outcome_blocking(), ticket).gone.wait_blocking()
 
     async def unload(self) -> None:
         """Refuses new requests, lets those in flight finish, and frees the network's memory."""
+        self._core.check_may_enter("unload")
         for version in self._begin_unload():
             await version.gone.wait()
 
@@ -192,79 +167,73 @@ class Network:
             version.gone.wait_blocking()
 
     def __repr__(self) -> str:
-        state = ", unloaded" if self._unloaded else ""
-        return f"<Network {self.name!r} of tenant {self._tenant.name!r}{state}>"
+        state = ", unloaded" if self._version.drained else ""
+        return f"<Network {self.name!r} of tenant {self._identity.owner.name!r}{state}>"
 
-    def _express_sender(self, tenant: object, priority: object, timeout: Any) -> TenantState | None:
-        """The request's tenant, if the request is plain enough to try the express lane."""
-        if (
-            self._core.refusal is not None
-            or self._version.is_parallel
-            or self._turn is not None
-            or type(priority) is not Priority
-            or not (timeout is None or (type(timeout) in (float, int) and timeout >= 0.01))
-        ):
-            return None
-        if tenant is None:
-            return self._tenant
-        return self._core.tenants.get(tenant) if type(tenant) is str else None
-
-    def _request(self, tenant: str | None, priority: Priority, timeout: float | None) -> Request:
-        core = self._core
-        if core.refusal is not None:
-            raise UsageError(core.refusal)
+    def _accept(
+        self, request: Request, tenant: str | None, priority: Priority, timeout: float | None
+    ) -> None:
+        """From here on the request counts, and its version waits for it."""
+        core, now = self._core, monotonic_ns()
+        pool = core.pool
+        if core.refusal or pool.lock._is_owned():
+            core.check_open()
+            core.check_may_enter("a request")
         if type(priority) is not Priority:
             raise UsageError(f"priority must be Priority.LOW, MEDIUM or HIGH, not {priority!r}")
-        if timeout is not None:
-            timeout = check_timeout(timeout)
-        sender = self._tenant if tenant is None else core.tenant(check_name("tenant", tenant))
-        while True:
+        deadline_ns = NEVER if timeout is None else now + int(check_timeout(timeout) * 1e9)
+        with pool.lock:
             version = self._version
-            request = Request(core, version, sender, sender.queues[priority], timeout)
-            try:
-                if version.join(request):
-                    return request
-            except BaseException:  # Ctrl-C must not leave behind a request that never ends.
-                version.leave(request)
-                raise
-            self._check_loaded()  # Otherwise it has just been replaced.
+            if version.drained:
+                self._check_loaded()
+            if tenant is None:
+                sender = version.identity.owner
+            else:
+                sender = (type(tenant) is str and core.tenants.get(tenant)) or core.tenant(tenant)
+            payer, occupant = sender.account, version.occupant
+            addresses = sender.queue_addresses[priority], payer.address, occupant.address
+            request.describe(*addresses, now, deadline_ns, NEVER)
+            request.core, request.version, request.model = core, version, version.model
+            request.tenant, request.payer, request.occupant = sender, payer, occupant
+            request.priority, request.context, request.values = priority, copy_context(), []
+            pool.accept(request, sender.pending)
+            version.requests[request] = None
+            if (profiler := self._identity.profiler).enabled and profiler.samples_next():
+                request.be_timed()
+            if len(sender.pending) > sender.max_pending:
+                raise OverloadedError(
+                    f"network {self.name!r}: tenant {sender.name!r} already has "
+                    f"its max_pending of {sender.max_pending:,} requests"
+                )
+        if not core.keeper.is_ticking:
+            core.keeper.start_ticking()
 
     def _bind(
         self, request: Request, inputs: Any, handle: WorkingMemory | None, out: Any, detach: bool
     ) -> None:
-        request.bind(inputs, self._import_inputs, detach)
+        ports, pool = request.model.ports, self._core.pool
+        request.values = ports.bind(inputs, self._import_inputs)
         if out is not None:
-            request.out, request.targets = request.ports.bind_out(out, inputs, self._import_outputs)
+            request.out = ports.bind_out(out, inputs, self._import_outputs)
         if handle is not None:
-            if not isinstance(handle, WorkingMemory) or handle._network_id != self.id:
-                raise UsageError(f"handle is not a working memory of network {self.name!r}")
-            request.handle, request.lease.own_arena = handle, handle._arena
-            if not handle._enter(request):
-                raise UsageError("the handle is in use: each request in flight needs its own")
-        elif self._batches and out is None:
-            request.allow_merging(self._properties.max_batch)
+            self._take_handle(request, handle)
+        merges = self._batches and handle is out is None and len(pool.jobs) > 1
+        request.prepare(detach, not merges)
+        if merges:
+            join_batch(request, self._properties.max_batch)
+        elif (line := self._line) is not None:
+            with pool.lock:
+                if not request.is_over:
+                    request.line, request.is_held, line[request] = line, bool(line), None
 
-    def _run_in_turn(
-        self, turn: threading.RLock, request: Request, inputs: Any, handle: object, out: Any
-    ) -> None:
-        if handle is not None:
+    def _take_handle(self, request: Request, handle: object) -> None:
+        if self._line is not None:
             raise self._not_async("handle=")
-        seconds = request.seconds_left()
-        try:
-            if not turn.acquire(timeout=-1 if seconds is None else max(seconds, 0)):
-                raise TimedOut
-            self._bind(request, inputs, self._own_handle, out, detach=False)
-            self._core.pool.run_blocking(request)
-        finally:
-            # Only an RLock knows its owner, which settles whether Ctrl-C came before or after.
-            with suppress(RuntimeError):
-                turn.release()
-
-    def _new_handle(self) -> WorkingMemory:
-        arena = self._core.memory.new_handle_arena()
-        with self._core.lock:
-            self._handle_arenas.add(arena)
-        return WorkingMemory(self.id, arena)
+        if not isinstance(handle, WorkingMemory) or handle._network_id != self.id:
+            raise UsageError(f"handle is not a working memory of network {self.name!r}")
+        request.handle = handle
+        if not handle._enter(request):
+            raise UsageError("the handle is in use: each request in flight needs its own")
 
     def _not_async(self, what: str) -> UsageError:
         return UsageError(
@@ -274,7 +243,7 @@ class Network:
 
     def _check_loaded(self) -> None:
         self._core.check_open()
-        if self._unloaded:
+        if self._version.drained:
             raise UsageError(f"network {self.name!r} has been unloaded")
 
     def _adopt(self, version: Version) -> None:
@@ -284,36 +253,32 @@ class Network:
         self._metadata = MappingProxyType(program.executable.metadata)
         self._version = version
 
-    def _begin_replace(self, source: Any) -> Chore[Version]:
+    def _begin_replace(self, source: Any) -> Errand[Version]:
         self._check_loaded()
-        load = partial(loading.load_version, self._core, source, self._properties, self._version)
-        return self._core.submit_load(load)
+        core, properties = self._core, self._properties
+        load = partial(loading.load_version, core, source, properties, self._identity)
+        return core.submit_load(properties.tenant, load, core.retire)
 
-    def _switch(self, version: Version) -> Version:
-        """Gives the old version."""
-        with self._core.lock:
+    def _switch(self, version: Version, ticket: int) -> Version:
+        """Gives the version that is to go: the old one, unless a later replacement serves."""
+        with self._core.pool.lock:
+            outgoing = version
             try:
                 self._check_loaded()
-            except UsageError:
-                self._retire(version)
-                raise
-            old = self._version
-            loading.announce(self._core, version, self._properties, replaced=True)
-            self._adopt(version)
-            self._retire(old)
-            return old
+                if ticket > self._ticket:
+                    loading.announce(self._core, version, self._properties, replaced=True)
+                    outgoing, self._ticket = self._version, ticket
+                    self._adopt(version)
+            finally:
+                self._core.retire(version if outgoing is self._version else outgoing)
+            return outgoing
 
     def _begin_unload(self) -> list[Version]:
         """Gives the versions to wait for: the current one, and any that are still draining."""
         core = self._core
         if core.inherited:
             core.check_open()
-        with core.lock:
-            if not self._unloaded:
-                self._unloaded = True
-                del core.networks[self]
-                loading.retire(core, self._version, list(self._handle_arenas))
-        return [each for each in list(core.versions) if each.label is self._version.label]
-
-    def _retire(self, version: Version) -> None:
-        loading.retire(self._core, version)
+        with core.pool.lock:
+            core.retire(self._version, is_unloaded=True)
+            core.networks.pop(self, None)
+            return [each for each in self._identity.versions if each.drained]

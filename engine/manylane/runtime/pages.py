@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import sys
 from contextlib import suppress
@@ -59,33 +58,3 @@ class Pages:
         """Gives the memory back, and keeps the addresses. The contents are lost."""
         if hasattr(mmap, "MADV_DONTNEED"):
             self._mapping.madvise(mmap.MADV_DONTNEED)
-
-
-class Arena:
-    """The memory of one run's intermediate tensors. `Memory` decides when it changes size."""
-
-    __slots__ = ("__weakref__", "_pages", "address", "size")
-
-    def __init__(self) -> None:
-        self.clear()
-
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def size_for(nbytes: int) -> int:
-        """Up to 1/16 more, so that a decoder does not need a new arena at every token."""
-        return round_up(max(nbytes, 1), max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 5, 0)))
-
-    def require(self, nbytes: int) -> int:
-        """For a run that has to make do with the arena as it is."""
-        if nbytes > self.size:
-            raise OverloadedError(f"the arena has {self.size:,} bytes, not {nbytes:,}")
-        return self.address
-
-    def clear(self) -> None:
-        self.size = self.address = 0
-        self._pages: Pages | None = None
-
-    def resize(self, size: int) -> None:
-        self.clear()
-        pages = Pages(size)
-        self._pages, self.address, self.size = pages, pages.address, size

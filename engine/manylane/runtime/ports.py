@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from manylane.errors import InputError
 from manylane.graph import Array, TensorInfo, Value
 from manylane.runtime.conversion import check_array, convert, obstacle
 
-_SHARED_COPY_BYTES = 16 << 10
 _OVERLAP_EFFORT = 10_000
 
 
@@ -37,59 +36,45 @@ class Ports:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.positions = {info.name: index for index, info in enumerate(outputs)}
-        self.shape_changes = 0
-        """Stays the same for as long as the shapes that are bound do."""
         self._inputs = tuple(map(_Input, inputs))
         self._names = {info.name for info in inputs}
         self._aliases = aliases
-        self._copies: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
-    def bind(self, given: Any, in_place: bool, detach: bool) -> list[Value]:
-        """The values in the model's order. With `detach`, they share no memory with `given`."""
+    def bind(self, given: Any, in_place: bool) -> list[Value]:
+        """The values in the model's order. Arrays are still the caller's, in any layout."""
         if type(given) is not dict or given.keys() != self._names:
             given = self._by_name(given)
         values = []
         for port in self._inputs:
             value = given[port.name]
-            if not (
-                type(value) is np.ndarray
-                and value.dtype is port.dtype
-                and value.shape == port.passed_shape
-                and (flags := value.flags).c_contiguous
-                and flags.aligned
+            if (
+                in_place
+                or type(value) is not np.ndarray
+                or value.dtype is not port.dtype
+                or value.shape != port.passed_shape
             ):
                 value = convert(port.info, value, in_place=in_place)
-                if port.info.kind != "tensor" or port.dtype.hasobject:
-                    self.shape_changes += 1
-                elif port.passed_shape != value.shape:
+                if port.info.kind == "tensor" and not port.dtype.hasobject:
                     port.passed_shape = value.shape
-                    self.shape_changes += 1
-            values.append(self._detach(value) if detach else value)
+            values.append(value)
         return values
 
-    def bind_out(
-        self, out: Any, inputs: Any, in_place: bool
-    ) -> tuple[dict[int, Array], dict[int, Array]]:
-        """By output position: the caller's arrays, and those that the run is to write."""
+    def bind_out(self, out: Any, inputs: Any, in_place: bool) -> dict[int, Array]:
+        """The caller's arrays, by output position."""
         if not isinstance(out, Mapping):
             if len(self.outputs) != 1:
                 raise InputError(f"out must be a dict with some of {_quote(self.positions)}")
             out = {self.outputs[0].name: out}
-        others = {f"input {name!r}": value for name, value in self._by_name(inputs).items()}
-        theirs, targets = {}, {}
+        arrays = {}
         for name, array in out.items():
             if name not in self.positions:
                 raise InputError(
                     f"out names {name!r}, but the outputs are {_quote(self.positions)}"
                 )
-            position = self.positions[name]
-            targets[position] = _target(self.outputs[position], array, in_place)
-            theirs[position] = array
-            for label, other in others.items():
-                if _overlaps(array, other):
-                    raise InputError(f"out {name!r} overlaps {label}")
-            others[f"out {name!r}"] = array
-        return theirs, targets
+            _check_out(self.outputs[self.positions[name]], array, in_place)
+            arrays[self.positions[name]] = array
+        _check_apart(out, self._by_name(inputs))
+        return arrays
 
     def label_conflict(self, values: Sequence[Value]) -> str | None:
         """Says which inputs disagree about a named dimension, if any do.
@@ -131,27 +116,8 @@ class Ports:
     def _listing(self) -> str:
         return _quote([info.name for info in self.inputs])
 
-    def _detach(self, value: Value) -> Value:
-        if type(value) is not np.ndarray:
-            return [each.copy() for each in value] if isinstance(value, list) else value
-        if value.dtype.hasobject:
-            return value.copy()
-        if value.nbytes < _SHARED_COPY_BYTES:
-            # Unlike `copy`, this keeps the GIL, which the event loop might wait long to get back.
-            return np.ndarray(value.shape, value.dtype, value.tobytes())
-        # Ten thousand waiting requests for one array must not be ten thousand copies of it.
-        copy = self._copies.get(id(value))
-        if (
-            copy is None
-            or copy.shape != value.shape
-            or copy.dtype != value.dtype
-            or not copy.base.startswith(value.view(np.uint8))  # type: ignore[union-attr]
-        ):
-            copy = self._copies[id(value)] = np.ndarray(value.shape, value.dtype, value.tobytes())
-        return copy
 
-
-def _target(info: TensorInfo, array: object, in_place: bool) -> Array:
+def _check_out(info: TensorInfo, array: object, in_place: bool) -> None:
     if info.kind != "tensor":
         raise InputError(f"out names {info.name!r}, which is a {info.kind} and not a tensor")
     if not isinstance(array, np.ndarray):
@@ -159,21 +125,37 @@ def _target(info: TensorInfo, array: object, in_place: bool) -> Array:
     if not array.flags.writeable:
         raise InputError(f"out {info.name!r} is read-only")
     check_array(info, array, "out")
-    if (reason := obstacle(array)) is None:
-        return np.asarray(array)
-    if in_place:
+    if in_place and (reason := obstacle(array)):
         raise InputError(
             f"out {info.name!r} {reason}, "
             "so output_source=MemorySource.IMPORT cannot use it in place"
         )
-    return np.empty(array.shape, info.dtype)
 
 
-def _overlaps(array: Array, other: object) -> bool:
-    if isinstance(other, list | tuple):
-        return any(_overlaps(array, each) for each in other if isinstance(each, np.ndarray))
-    if not hasattr(other, "__array__") and not isinstance(other, memoryview):
-        return False
+def _check_apart(out: Mapping[str, Array], inputs: Mapping[str, object]) -> None:
+    """A sweep over addresses, so that only arrays whose extents meet are compared."""
+    arrays = [(f"input {name!r}", each) for name, x in inputs.items() for each in _arrays_in(x)]
+    first_out = len(arrays)
+    arrays += [(f"out {name!r}", array) for name, array in out.items()]
+    open_inputs, open_outs = list[tuple[int, int]](), list[tuple[int, int]]()
+    for (start, end), index in sorted((byte_bounds(x), i) for i, (_, x) in enumerate(arrays)):
+        for rivals in [open_outs, open_inputs] if index >= first_out else [open_outs]:
+            rivals[:] = [each for each in rivals if each[0] > start]
+            for _, rival in rivals:
+                earlier, later = arrays[min(index, rival)], arrays[max(index, rival)]
+                if _overlaps(earlier[1], later[1]):
+                    raise InputError(f"{later[0]} overlaps {earlier[0]}")
+        (open_outs if index >= first_out else open_inputs).append((end, index))
+
+
+def _arrays_in(value: object) -> list[Array]:
+    if isinstance(value, list | tuple):
+        return [each for each in value if isinstance(each, np.ndarray)]
+    is_array = hasattr(value, "__array__") or isinstance(value, memoryview)
+    return [np.asarray(value)] if is_array else []
+
+
+def _overlaps(array: Array, other: Array) -> bool:
     try:
         return np.shares_memory(array, other, _OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -1,148 +1,108 @@
-"""A request: one run of a network, as a job for the pool."""
+"""A request: one caller's run of a network, from its acceptance to its answer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextvars import copy_context
-from functools import partial
-from time import monotonic_ns
-from typing import TYPE_CHECKING
+import weakref
+from collections import OrderedDict
+from contextvars import Context
+from time import thread_time_ns
+from typing import Any
 
 import numpy as np
 
-from manylane.errors import DeadlineError, InputError, OverloadedError, UsageError
+from manylane.errors import DeadlineError, InputError, ManylaneError, OverloadedError, UsageError
 from manylane.faults import classify
-from manylane.graph import Array, Value
 from manylane.profiling.records import RunRecord, Status
-from manylane.runtime.accounts import Lease
-from manylane.runtime.memory import NoRoomYet
+from manylane.runtime.conversion import obstacle
+from manylane.runtime.copies import SHARED_BYTES
+from manylane.runtime.execution import Execution
+from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.options import Priority
 from manylane.runtime.outputs import Outputs
-from manylane_workers import Cancelled, Job, Progress, Queue, QueueFull, Slot, TimedOut
+from manylane.vm.segment import LinkedSegment
+from manylane_workers.pool import Deadlock
+from manylane_workers.rules.state import FAILED, NEW, RUNNING, TIMED_OUT
 
-if TYPE_CHECKING:
-    from manylane.runtime.core import Core
-    from manylane.runtime.handles import WorkingMemory
-    from manylane.runtime.ports import Ports
-    from manylane.runtime.version import TenantState, Version
-    from manylane.vm import Run
-
-
-class Execution(Job):
-    """Runs a version's program on some values, within the memory budgets."""
-
-    __slots__ = ("core", "lease", "out", "outputs", "run", "targets", "tenant", "values", "version")
-
-    def __init__(
-        self, core: Core, version: Version, tenant: TenantState, queue: Queue, timeout: float | None
-    ) -> None:
-        Job.__init__(self, queue, timeout)
-        self.core = core
-        self.version = version
-        self.tenant = tenant
-        self.lease = Lease(version.occupant, tenant.account)
-        self.values: list[Value] = []
-        self.out: dict[int, Array] | None = None
-        """The caller's arrays, by output position."""
-        self.targets: dict[int, Array] | None = None
-        """What the run writes: those same arrays, or stand-ins for the ones it cannot."""
-        self.run: Run | None = None
-        self.outputs: list[Value] = self.values
-
-    def advance(self, slot: Slot, until_ns: int) -> str:
-        run = self.run
-        if run is None:
-            if not self.core.memory.acquire(self.lease):
-                return self._wait_for_memory()
-            program = self.version.model.program
-            run = self.run = program.start(self.values, self.targets, self.slices is not None)
-            run.prepare()
-        helped_ns = run.assisted_ns
-        try:
-            if run.parallel:
-                self.core.pool.recruit(self)
-            if not run.advance(slot.lane, self, until_ns):  # type: ignore[arg-type]
-                return Progress.PAUSED
-        except NoRoomYet:
-            # Waiting with half a run's memory could deadlock. Runs are repeatable, so begin again.
-            self.run = None
-            return self._wait_for_memory()
-        finally:
-            self.helped_ns += run.assisted_ns - helped_ns
-        self.outputs = run.outputs
-        if self.out and self.targets:
-            for position, array in self.out.items():
-                if not np.may_share_memory(array, self.targets[position]):
-                    np.copyto(array, self.targets[position])
-                self.outputs[position] = array
-        return Progress.FINISHED
-
-    def require(self, nbytes: int) -> int:
-        """The run's arena."""
-        return self.core.memory.require(self.lease, nbytes)
-
-    def _wait_for_memory(self) -> str:
-        self.core.memory.wait(self.lease, partial(self.core.pool.resume, self))
-        return Progress.BLOCKED
+MOST_PLAN_BYTES = 2 << 20
+"""A plan takes about a millisecond for each megabyte. A larger one is left to a worker."""
+MOST_AHEAD_BYTES = 32 << 20
+"""What a tenant's waiting requests may hold in plans and unwritten outputs."""
+MOST_WRAPPED_BYTES = 1 << 10
 
 
 class Request(Execution):
-    """It is in `version.requests`, and uses its handle, from its making until its `finish`."""
+    """It is in `version.requests`, and uses its handle, from its acceptance until its `finish`."""
 
-    __slots__ = ("batch", "context", "handle", "planning_ns", "ports", "shapes")
-    ports: Ports
-    shapes: int
+    context: Context
+    priority: Priority
+    handle: WorkingMemory | None = None
+    line: OrderedDict[Request, None] | None = None
+    """The requests of a network that runs one at a time. The first has its turn."""
+    group: Any = None
+    """The batch that it is in."""
+    batch = 1
+    ahead_ns = planning_ns = 0
+    """Time spent on planning: before it was submitted, and in all."""
+    status: Status | None = None
 
-    def __init__(
-        self, core: Core, version: Version, tenant: TenantState, queue: Queue, timeout: float | None
-    ) -> None:
-        Execution.__init__(self, core, version, tenant, queue, timeout)
-        self.context = copy_context()
-        self.handle: WorkingMemory | None = None
-        self.batch = 1
-        self.planning_ns = 0
-        if version.profiler.enabled and version.profiler.samples_next():
-            self.slices = []
+    def prepare(self, detach: bool, is_alone: bool) -> None:
+        """Refuses what will not fit, takes the inputs, and if it can makes itself all machine code.
 
-    def bind(self, inputs: object, in_place: bool, detach: bool) -> None:
-        version = self.version
-        ports = self.ports = version.model.ports
-        self.values = ports.bind(inputs, in_place, detach)
-        self.shapes = ports.shape_changes
-        if self.shapes == version.expected_for:
-            self.expected_ns = version.expected_ns
+        With `detach`, the caller may change its arrays afterwards.
+        """
+        program, values, plan = self.model.program, self.values, None
+        body, is_budgeted = (
+            program.body,
+            self.payer.given_budget or self.core.memory.total.given_budget,
+        )
+        if type(body) is LinkedSegment and body.plan_bytes <= MOST_PLAN_BYTES:
+            run = self.new_run()
+            self.size_for(plan := run.plan_for(body, values))
+            self.unbilled_ns = self.ahead_ns = run.planning_ns
+            self.expected_ns = plan.expected_ns
+        elif is_budgeted:
+            self.may_borrow = False
+        if is_budgeted or self.occupant.owner.given_budget:
+            self.core.memory.most_extra(self)
+            if not self.occupant.resident:
+                self.may_borrow = False
+        for index, value in enumerate(values):
+            if type(value) is np.ndarray and (dtype := value.dtype).isnative:
+                if not detach and (flags := value.flags).c_contiguous and flags.aligned:
+                    continue
+                if value.nbytes < SHARED_BYTES and not (dtype.hasobject or self.payer.strict):
+                    values[index] = np.ndarray(value.shape, dtype, value.tobytes())
+                    continue
+            values[index] = self._usable(value, detach)
+        if plan is None or not is_alone:
+            return
+        held_bytes = plan.output_bytes + (body.plan_bytes if run.planning_ns else 0)  # type: ignore[union-attr]
+        if (
+            (len(self.pending) - 1) * held_bytes <= MOST_AHEAD_BYTES
+            and (plan.output_bytes <= MOST_WRAPPED_BYTES or not program.wrappers)
+            and not (self.out and any(map(obstacle, self.out.values())))
+            and not (self.payer.strict and plan.output_bytes > SHARED_BYTES)
+        ):
+            self.run, self.task = run, run.begin(body, plan)  # type: ignore[arg-type]
+            self.step, self.parallel = body.step, plan.parallel and self.core.threads > 1  # type: ignore[union-attr]
 
-    def allow_merging(self, limit: int) -> None:
-        self.merge_key = (self.version, *(value.shape for value in self.values))
-        self.merge_limit = limit
-
-    def merge(self, members: Sequence[Job]) -> Job:
-        return Batch(members)  # type: ignore[arg-type]
+    def is_waiting_to_start(self) -> bool:
+        return not self.started_ns and self.state != RUNNING
 
     def finish(self) -> None:
-        version, tally = self.version, self.tenant.tally
-        self.core.memory.release(self.lease)
-        if self.handle is not None:
-            self.handle._leave(self)
-        if self.run is not None:
-            self.planning_ns = self.run.planning_ns
-        status: Status = "ok"
-        if self.error is None:
-            latency_ns = monotonic_ns() - self.submitted_ns
-            tally.latencies_ns.append(latency_ns)
-            version.tally.latencies_ns.append(latency_ns)
-            if version.is_native:
-                version.note_run(self.cpu_ns, self.shapes)
-                version.is_parallel = self.parallel and self.core.threads > 1
-        else:
-            status = self._explain(self.error)
-        tally.counts[status] += 1
-        version.tally.counts[status] += 1
-        version.tally.cpu_ns += self.cpu_ns
-        if self.slices is not None or status != "ok":
-            self._log(status)
-        self.run = None
+        core, version, occupant = self.core, self.version, self.occupant
+        if core.lobby.accounts:
+            core.lobby.leave(self)
+        if occupant.resident:
+            occupant.owner.residents.move_to_end(occupant)
+            core.memory.total.residents.move_to_end(occupant)
+        if self.handle or self.line or self.group or self._meter:
+            self._leave_others()
         version.leave(self)
+        if self.status is None:
+            self._count()
+        self.run = None
+        self.values = []
 
     def result(self) -> Outputs:
         if self.error is not None:
@@ -150,115 +110,148 @@ class Request(Execution):
                 raise self.error
             finally:
                 self.error = None  # The traceback refers to this request; leave no cycle.
-        times_ns = (
-            self.started_ns - self.submitted_ns,
-            self.active_ns - self.planning_ns,
-            self.cpu_ns,
+        outputs, ahead_ns = self.outputs, self.ahead_ns
+        assert outputs is not None
+        if self.out:
+            for position, array in self.out.items():
+                outputs[position] = array
+        queue_ns = self.started_ns - self.submitted_ns - ahead_ns
+        times_ns = queue_ns, self.active_ns - self.planning_ns + ahead_ns, self.cpu_ns
+        return Outputs(self.model.ports.positions, outputs, times_ns)
+
+    def _usable(self, value: Any, detach: bool) -> Any:
+        start_ns = thread_time_ns()
+        usable = self.core.copies.usable(
+            value, detach, self._reserve if self.payer.strict else None
         )
-        return Outputs(self.ports.positions, self.outputs, times_ns)
+        self.unbilled_ns += thread_time_ns() - start_ns
+        return usable
 
-    def reject(self, error: BaseException) -> None:
-        """Ends a request that the pool has not accepted, or has not been shown."""
-        self.error = error
-        self.finish()
-        self.open()
+    def _reserve(self, nbytes: int) -> object:
+        """A copy cannot wait for room, since its original may change. It is counted or refused."""
+        payer, token = self.payer, _Reservation()
+        with self.core.pool.lock:
+            room = self.core.memory.most_extra(self) - self.extra_bytes - payer.aside
+            if nbytes > room:
+                raise OverloadedError(
+                    f"network {self.occupant.name!r}: a copy of an input needs {nbytes:,} bytes, "
+                    f"but the memory_budget of {payer.owner} is {payer.budget:,} bytes, "
+                    f"which leaves {max(room, 0):,}"
+                )
+            weakref.finalize(token, _release, payer, nbytes).atexit = False
+            payer.aside += nbytes
+            if payer.weights + payer.arenas + payer.aside > payer.budget:
+                self.core.lobby.watch(payer)
+        return token
 
-    def _explain(self, error: BaseException) -> Status:
-        """Turns the pool's errors into Manylane's, and gives the request's status."""
-        version = self.version
-        name = f"network {version.label.name!r}"
-        if isinstance(error, TimedOut | Cancelled) and not version.occupant.resident:
-            self.core.memory.bring_back(version.occupant)  # Or impatient callers never get it.
-        if isinstance(error, TimedOut):
-            seconds = (self.deadline_ns - self.submitted_ns) / 1e9
-            stage = "running" if self.started_ns else "waiting to start"
-            self.error = DeadlineError(f"{name}: the timeout of {seconds:g} s passed while {stage}")
-            return "timeout"
-        if isinstance(error, Cancelled) or not isinstance(error, Exception):
-            if isinstance(error, Cancelled):
-                self.error = UsageError(f"{name}: {str(error) or 'the request was cancelled'}")
+    def _leave_others(self) -> None:
+        self.put_meter_back()
+        if self.handle:
+            self.handle._leave(self)
+        if self.group:
+            self.group.leave(self)
+        if self.line:
+            self.line.pop(self, None)
+            if (first := next(iter(self.line), None)) and first.is_held and first.state == NEW:
+                self.core.pool.submit(first)
+
+    def _count(self) -> None:
+        run, identity, tally = self.run, self.version.identity, self.tenant.tally
+        self.planning_ns = self.ahead_ns
+        if run is not None:
+            self.planning_ns = run.planning_ns + (0 if self.step else self.ahead_ns)
+            if self.outputs is None and not self.verdict:
+                self.outputs = run.outputs
+                try:
+                    run.conclude()
+                except ManylaneError as error:
+                    self.error = error
+        status: Status = "ok"
+        if self.verdict or self.error:
+            status = self._explain()
+        self.status = status
+        tally.counts[status] += 1
+        identity.tally.counts[status] += 1
+        identity.tally.cpu_ns += self.cpu_ns
+        if status == "ok":
+            latency_ns = self.ended_ns - self.submitted_ns
+            tally.latencies_ns.append(latency_ns)
+            identity.tally.latencies_ns.append(latency_ns)
+            if self.step and run and (plan := run.plan):
+                # One run that was interrupted, or found the caches cold, says little of the next.
+                plan.expected_ns = min(
+                    self.cpu_ns - self.ahead_ns, plan.expected_ns * 5 // 4 + 1000
+                )
+        if self.stretch_rows is not None or status != "ok":
+            self._log(status)
+
+    def _explain(self) -> Status:
+        """Makes `error` one of Manylane's, and gives the request's status."""
+        name, error = f"network {self.occupant.name!r}", self.error
+        if error is None and self.verdict == FAILED:
+            assert self.run is not None
+            error = self.run.fault()
+        if error is None:
+            return self._explain_stop(name)
+        if not isinstance(error, Exception):
             return "cancelled"
-        if isinstance(error, QueueFull):
-            self.error = OverloadedError(
-                f"{name}: tenant {self.tenant.name!r} already has "
-                f"its max_pending of {self.tenant.max_pending:,} requests"
+        if isinstance(error, Deadlock):
+            error = UsageError(
+                f"{name}: run was called inside another run, and no thread is left for it: "
+                "call it outside the callback or signal handler"
             )
         elif (
             isinstance(error, InputError)
             and self.values
-            and (conflict := self.ports.label_conflict(self.values))
+            and (conflict := self.model.ports.label_conflict(self.values))
         ):
-            self.error = InputError(f"{error} (dimension {conflict})")
-        else:
-            self.error = classify(name, error)
+            error = InputError(f"{error} (dimension {conflict})")
+        self.error = classify(name, error)
         return "refused" if isinstance(self.error, OverloadedError) else "failed"
 
+    def _explain_stop(self, name: str) -> Status:
+        if not self.occupant.resident:
+            self.core.lobby.bring_back(self.occupant)  # Or impatient callers never get it.
+        if self.verdict == TIMED_OUT:
+            seconds = (self.deadline_ns - self.submitted_ns) / 1e9
+            stage = "running" if self.started_ns else "waiting to start"
+            self.error = DeadlineError(f"{name}: the timeout of {seconds:g} s passed while {stage}")
+            return "timeout"
+        cut_short = "the runtime was closed during the request"
+        reason = cut_short if self.core.is_cut_short else "the request was cancelled"
+        self.error = UsageError(f"{name}: {reason}")
+        return "cancelled"
+
     def _log(self, status: Status) -> None:
-        version, run, ended_ns = self.version, self.run, monotonic_ns()
-        started_ns = self.started_ns or ended_ns
-        if self.slices and status == "ok":
-            ended_ns = self.slices[-1][2]
-        inputs = zip(version.model.ports.inputs, self.values, strict=False)
+        identity, run, rows = self.version.identity, self.run, self.stretch_rows
+        started_ns = self.started_ns or self.ended_ns
+        inputs = zip(self.model.ports.inputs, self.values, strict=False)
         record = RunRecord(
             status,
             self.tenant.name,
-            Priority(self.queue.priority).name,
+            self.priority.name,
             self.submitted_ns,
             self.context,
             {info.name: getattr(value, "shape", None) for info, value in inputs},
-            queue_ns=started_ns - self.submitted_ns,
+            queue_ns=max(0, started_ns - self.submitted_ns - self.ahead_ns),
             planning_ns=self.planning_ns,
-            run_ns=max(0, self.active_ns - self.planning_ns),
-            preempted_ns=max(0, ended_ns - started_ns - self.active_ns),
+            run_ns=max(0, self.active_ns - self.planning_ns + self.ahead_ns),
+            preempted_ns=max(0, self.ended_ns - started_ns - self.active_ns),
             cpu_ns=self.cpu_ns,
-            slices=self.slices or (),
+            slices=() if rows is None else rows[: self.slices].tolist(),
             batch=self.batch,
-            layers=version.model.program.layers,
+            layers=self.model.program.layers,
         )
-        profiler = None if self.slices is None else version.profiler
+        profiler = None if rows is None else identity.profiler
         if profiler is not None and run is not None:
-            record.layer_ns, record.layer_costs = run.layer_ns, run.layer_costs()
+            record.layer_ns, record.layer_costs = run.layer_ns, run.layer_costs
         error = None if status == "cancelled" else self.error
-        self.core.events.inference_ended(version.label, record, profiler, error)
+        self.core.events.inference_ended(identity.label, record, profiler, error)
 
 
-class Batch(Execution):
-    """Requests of equal shapes, joined along their first axis.
+class _Reservation:
+    """Its bytes are set aside for as long as it lives."""
 
-    Their inputs are private copies, and their outputs are handed over only at the end, so any one
-    of them can be cancelled at once without the others noticing.
-    """
 
-    __slots__ = ("requests", "shares")
-
-    def __init__(self, requests: Sequence[Request]) -> None:
-        first = requests[0]
-        super().__init__(first.core, first.version, first.tenant, first.queue, None)
-        self.requests = requests
-        self.shares: list[list[Array]] = []
-        if any(request.slices is not None for request in requests):
-            self.slices = []
-        # Its members keep the version alive only for as long as one of them is left.
-        self.version.requests.add(self)
-
-    def advance(self, slot: Slot, until_ns: int) -> str:
-        if not self.values:
-            columns = zip(*(request.values for request in self.requests), strict=True)
-            self.values = [np.concatenate(column) for column in columns]
-        progress = super().advance(slot, until_ns)
-        if progress is Progress.FINISHED:
-            parts = [np.split(output, len(self.requests)) for output in self.outputs]
-            self.shares = [[part.copy() for part in row] for row in zip(*parts, strict=True)]
-        return progress
-
-    def finish(self) -> None:
-        self.core.memory.release(self.lease)
-        for request, share in zip(self.requests, self.shares, strict=False):
-            if self.error is None and request.error is None:
-                request.outputs, request.run, request.batch = share, self.run, len(self.requests)
-                request.started_ns, request.active_ns = self.started_ns, self.active_ns
-                request.cpu_ns = self.cpu_ns // len(self.requests)
-                if request.slices is not None:
-                    request.slices = self.slices
-        self.error = self.run = None
-        self.version.leave(self)
+def _release(payer: Any, nbytes: int) -> None:
+    payer.aside -= nbytes

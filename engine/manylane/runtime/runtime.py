@@ -12,12 +12,13 @@ from manylane.errors import UsageError
 from manylane.limits import MAX_THREADS
 from manylane.runtime import loading, options
 from manylane.runtime.core import Core
-from manylane.runtime.cores import default_threads
+from manylane.runtime.cpu_quota import default_threads
 from manylane.runtime.network import Network
 from manylane.runtime.options import LoadKeywords, Properties
+from manylane.runtime.request import Request
 from manylane.runtime.statistics import NetworkStatistics, Statistics, TenantStatistics
 from manylane.runtime.version import TenantState
-from manylane_workers import Chore
+from manylane_workers import Errand
 
 
 class _Omitted(enum.Enum):
@@ -71,11 +72,12 @@ class Runtime:
 
         Every call gives a new network with its own profiler. `Properties` lists the keywords.
         """
-        return await loading.outcome(self._begin_load(source, keywords), Network._begin_unload)
+        return await self._begin_load(source, keywords).outcome()
 
     def load_blocking(self, source: Any, **keywords: Unpack[LoadKeywords]) -> Network:
-        self._core.check_may_block("load_blocking")
-        return loading.outcome_blocking(self._begin_load(source, keywords), Network._begin_unload)
+        owner = self._core.tenants.get(str(keywords.get("tenant", "default")))
+        self._core.check_may_block("load_blocking", bool(owner and owner.account.strict))
+        return self._begin_load(source, keywords).outcome_blocking()
 
     def set_tenant(
         self,
@@ -84,6 +86,7 @@ class Runtime:
         weight: float | None = None,
         max_pending: int | None = None,
         memory_budget: int | _Omitted | None = _UNCHANGED,
+        strict: bool | None = None,
     ) -> None:
         """Changes what is given, at once, and leaves the rest. `memory_budget=None` lifts it."""
         core = self._core
@@ -96,27 +99,55 @@ class Runtime:
             max_pending = options.check_count("max_pending", max_pending)
         if memory_budget is not _UNCHANGED:
             memory_budget = options.check_budget(memory_budget)
-        tenant = core.tenant(name)
-        tenant.set_weight(weight or tenant.weight)
-        tenant.max_pending = max_pending or tenant.max_pending
-        if memory_budget is not _UNCHANGED:
-            core.memory.set_budget(tenant.account, memory_budget)
+        if strict is not None and not isinstance(strict, bool):
+            raise UsageError(f"strict must be True or False, not {strict!r}")
+        with core.pool.lock:
+            tenant = core.tenant(name)
+            if weight is not None:
+                core.pool.set_weight(tenant, weight)
+            tenant.max_pending = max_pending or tenant.max_pending
+            if strict is not None:
+                tenant.account.strict = strict
+            if memory_budget is not _UNCHANGED:
+                tenant.account.set_budget(memory_budget)
+            if core.versions and (strict is not None or memory_budget is not _UNCHANGED):
+                core.lobby.watch(tenant.account)
+                core.keeper.start_ticking()
+
+    def remove_tenant(self, name: str) -> None:
+        """Forgets a tenant's settings and counts. It must have no networks, loads or requests."""
+        core = self._core
+        core.check_open()
+        core.check_may_enter("remove_tenant")
+        with core.pool.lock:
+            if tenant := core.tenants.get(options.check_name("a tenant's name", name)):
+                holdings = {
+                    "networks": tenant.versions,
+                    "loads": tenant in core.loads.lines,
+                    "requests": tenant.pending or tenant.account.leases,
+                }
+                if held := [what for what, has in holdings.items() if has]:
+                    raise UsageError(f"tenant {name!r} still has {' and '.join(held)}")
+                address = tenant.account.address
+                while tenant.account.arenas:
+                    core.memory.arenas.drop(lambda arena: arena.account_address == address)
+                del core.tenants[name]
 
     def statistics(self) -> Statistics:
         core = self._core
         if core.inherited:
             core.check_open()
         memory = core.memory
-        tenants = {name: self._of_tenant(tenant) for name, tenant in core.tenants.copy().items()}
+        tenants = {name: _of_tenant(tenant) for name, tenant in core.tenants.copy().items()}
         return Statistics(
             threads=core.threads,
-            memory_budget=memory.total.budget,
-            weight_bytes=memory.total.weight_bytes,
-            working_bytes=memory.working_bytes(memory.total),
+            memory_budget=memory.total.given_budget,
+            weight_bytes=memory.total.weights,
+            working_bytes=memory.total.arenas,
             spilled_bytes=memory.store.spill.used_bytes,
             dropped_events=core.events.dropped,
             tenants=tenants,
-            networks=tuple(map(self._of_network, self.networks)),
+            networks=tuple(map(_of_network, self.networks)),
         )
 
     async def aclose(self) -> None:
@@ -124,6 +155,7 @@ class Runtime:
 
         If it is cancelled, it cancels the requests in flight, and closing goes on by itself.
         """
+        self._core.check_may_enter("aclose")
         try:
             await self._core.begin_close().wait()
         except BaseException:
@@ -132,10 +164,12 @@ class Runtime:
         self._core.join()
 
     def close(self) -> None:
-        """`aclose`, blocking."""
-        self._core.check_may_block("close")
+        """`aclose`, blocking. Where it may not wait, it raises, and closing goes on by itself."""
+        closed = self._core.begin_close()
+        if not closed.is_open:
+            self._core.check_may_block("close")
         try:
-            self._core.begin_close().wait_blocking()
+            closed.wait_blocking()
         except BaseException:
             self._core.cancel_everything()
             raise
@@ -171,37 +205,40 @@ class Runtime:
         self._core.cancel_everything()
         return True
 
-    def _begin_load(self, source: Any, keywords: LoadKeywords) -> Chore[Network]:
+    def _begin_load(self, source: Any, keywords: LoadKeywords) -> Errand[Network]:
         properties = options.read_properties(keywords)
-        return self._core.submit_load(partial(_load, self._core, source, properties))
-
-    def _of_tenant(self, tenant: TenantState) -> TenantStatistics:
-        account = tenant.account
-        return TenantStatistics(
-            **tenant.tally.usage(list(tenant.pending), tenant.cpu_ns, account.weight_bytes),
-            working_bytes=self._core.memory.working_bytes(account),
-            weight=tenant.weight,
-            max_pending=tenant.max_pending,
-            memory_budget=account.budget,
-        )
-
-    def _of_network(self, network: Network) -> NetworkStatistics:
-        version = network._version
-        tally, occupant = version.tally, version.occupant
-        pending = [job for job in list(version.requests) if not job.members]
-        return NetworkStatistics(
-            **tally.usage(pending, tally.cpu_ns, occupant.weights.nbytes),
-            id=version.label.id,
-            name=version.label.name,
-            tenant=version.label.tenant,
-            resident=occupant.resident,
-            evictions=tally.evictions,
-        )
+        load = partial(_load, self._core, source, properties)
+        return self._core.submit_load(properties.tenant, load, Network._begin_unload)
 
 
-def _load(core: Core, source: Any, properties: Properties) -> Network:
-    version = loading.load_version(core, source, properties, None)
+def _load(core: Core, source: Any, properties: Properties, errand: Errand[Network]) -> Network:
+    version = loading.load_version(core, source, properties, None, errand)
     network = Network(core, version, properties)
     loading.announce(core, version, properties, replaced=False)
-    core.networks[network] = None
+    core.networks[network] = network._begin_unload
     return network
+
+
+def _of_tenant(tenant: TenantState) -> TenantStatistics:
+    account = tenant.account
+    return TenantStatistics(
+        **tenant.tally.usage([*tenant.pending], tenant.cpu_ns, account.weights),
+        working_bytes=account.lent + account.extra + account.aside,
+        weight=tenant.weight,
+        max_pending=tenant.max_pending,
+        memory_budget=account.given_budget,
+    )
+
+
+def _of_network(network: Network) -> NetworkStatistics:
+    version = network._version
+    label, tally, occupant = version.identity.label, version.identity.tally, version.occupant
+    pending = [job for job in [*version.requests] if isinstance(job, Request)]
+    return NetworkStatistics(
+        **tally.usage(pending, tally.cpu_ns, occupant.weights.nbytes),
+        id=label.id,
+        name=label.name,
+        tenant=label.tenant,
+        resident=occupant.resident,
+        evictions=tally.evictions,
+    )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import bisect
+import os
 import tempfile
+from collections import defaultdict
 from typing import IO
 
 from manylane.errors import OverloadedError
@@ -22,8 +23,11 @@ class SpillFile:
         self._limit = limit
         self._file: IO[bytes] | None = None
         self._end = 0
-        self._gaps: list[tuple[int, int]] = []
-        """The (start, end) of each free stretch, in order. No two touch."""
+        self._ends: dict[int, int] = {}
+        self._starts: dict[int, int] = {}
+        """The end of each free stretch by its start, and the reverse. No two touch."""
+        self._bins: defaultdict[int, dict[int, None]] = defaultdict(dict)
+        """Their starts, by the number of bits in their lengths."""
 
     def write(self, data: Array) -> int:
         """Stores bytes, and gives their offset."""
@@ -31,10 +35,9 @@ class SpillFile:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0, prefix="manylane-")  # noqa: SIM115
-            self._file.seek(offset)
             written = 0
             while written < data.nbytes:
-                written += self._file.write(data[written:].data)
+                written += os.pwrite(self._file.fileno(), data.data[written:], offset + written)
         except OSError as error:
             self.free(offset, data.nbytes)
             raise OverloadedError(
@@ -45,10 +48,9 @@ class SpillFile:
     def read(self, offset: int, into: Array) -> None:
         assert self._file is not None
         try:
-            self._file.seek(offset)
             done = 0
             while done < into.nbytes:
-                if not (count := self._file.readinto(into[done:].data)):  # type: ignore[attr-defined]
+                if not (count := os.preadv(self._file.fileno(), [into.data[done:]], offset + done)):
                     raise OSError("the file is cut short")
                 done += count
         except OSError as error:
@@ -57,14 +59,12 @@ class SpillFile:
     def free(self, offset: int, nbytes: int) -> None:
         self.used_bytes -= nbytes
         start, end = offset, offset + nbytes
-        index = bisect.bisect(self._gaps, (start, end))
-        if index < len(self._gaps) and self._gaps[index][0] == end:
-            end = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
+        if end in self._ends:
+            end = self._take_gap(end)
+        if start in self._starts:
+            self._take_gap(start := self._starts[start])
         if end < self._end:
-            self._gaps.insert(index, (start, end))
+            self._add_gap(start, end)
             return
         self._end = start
         if self._file is not None and start:
@@ -74,9 +74,11 @@ class SpillFile:
             self._file = None
 
     def _allocate(self, nbytes: int) -> int:
-        for index, (start, end) in enumerate(self._gaps):
-            if end - start >= nbytes:
-                self._gaps[index : index + 1] = [(start + nbytes, end)] * (end - start > nbytes)
+        for bits in range(nbytes.bit_length(), self._end.bit_length() + 1):
+            start = next(reversed(self._bins[bits]), None)
+            if start is not None and self._ends[start] - start >= nbytes:
+                if (end := self._take_gap(start)) > start + nbytes:
+                    self._add_gap(start + nbytes, end)
                 break
         else:
             start = self._end
@@ -87,3 +89,12 @@ class SpillFile:
             self._end += nbytes
         self.used_bytes += nbytes
         return start
+
+    def _add_gap(self, start: int, end: int) -> None:
+        self._ends[start], self._starts[end] = end, start
+        self._bins[(end - start).bit_length()][start] = None
+
+    def _take_gap(self, start: int) -> int:
+        end = self._ends.pop(start)
+        del self._starts[end], self._bins[(end - start).bit_length()][start]
+        return end

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from manylane_workers import Job
 
 LATENCY_WINDOW = 1024
 """Percentiles are over this many of the latest successful requests."""
@@ -62,7 +60,7 @@ class Statistics:
     weight_bytes: int
     """Resident weights, shared ones counted once."""
     working_bytes: int
-    """Arenas: in use, pooled, or belonging to handles."""
+    """Arenas, in use or pooled."""
     spilled_bytes: int
     dropped_events: int
     tenants: Mapping[str, TenantStatistics]
@@ -80,8 +78,8 @@ class Tally:
         self.cpu_ns = self.evictions = 0
         self.latencies_ns: deque[int] = deque(maxlen=LATENCY_WINDOW)
 
-    def usage(self, pending: Collection[Job], cpu_ns: int, weight_bytes: int) -> dict[str, Any]:
-        """The fields of `Usage`."""
+    def usage(self, pending: Sequence[Any], cpu_ns: int, weight_bytes: int) -> dict[str, Any]:
+        """The fields of `Usage`, given the requests that are `pending`."""
         latencies = sorted(self.latencies_ns)
 
         def percentile(share: float) -> float | None:

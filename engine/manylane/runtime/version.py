@@ -3,99 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
+from manylane.profiling.profiler import Profiler
 from manylane.profiling.records import NetworkLabel
 from manylane.runtime.accounts import Account, Occupant
+from manylane.runtime.library import Model
 from manylane.runtime.statistics import Tally
-from manylane_workers import NEVER, Job, Latch, Tenant
+from manylane_workers import Job, Latch, Tenant
 
-if TYPE_CHECKING:
-    from manylane.profiling.profiler import Profiler
-    from manylane.runtime.library import Model
+MAX_PENDING = 16_384
 
 
 class TenantState(Tenant):
     """A tenant of the pool, with its memory and its counts."""
 
-    __slots__ = ("account", "tally")
-
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.account = Account(f"tenant {name!r}")
-        self.tally = Tally()
+        self.account, self.tally = Account(f"tenant {name!r}"), Tally()
+        self.max_pending = MAX_PENDING
+        self.versions = 0
+        """How many of its loads have not been freed."""
+
+
+class Identity:
+    """What all versions of one network share."""
+
+    __slots__ = ("label", "owner", "profiler", "tally", "versions")
+
+    def __init__(self, label: NetworkLabel, owner: TenantState, profiler: Profiler) -> None:
+        self.label, self.owner, self.profiler, self.tally = label, owner, profiler, Tally()
+        self.versions: dict[Version, None] = {}
+        """Those that have not been freed."""
 
 
 class Version:
     """One model of one network: from its load or `replace`, until its last request has ended.
 
-    Requests race with `retire`, without a lock. A request joins `requests` and then reads
-    `retired`; `retire` writes `retired` and then reads `requests`. So either the request backs out
-    or the version waits for it. Both may find it drained, so `drained` must bear a second call.
+    The pool's lock guards it.
     """
 
     __slots__ = (
+        "batches",
         "drained",
-        "expected_for",
-        "expected_ns",
         "gone",
-        "is_native",
-        "is_parallel",
-        "label",
+        "identity",
         "model",
         "occupant",
-        "profiler",
+        "phases",
         "requests",
-        "retired",
-        "tally",
     )
-    drained: Callable[[], object]
 
     def __init__(
-        self,
-        model: Model,
-        occupant: Occupant,
-        label: NetworkLabel,
-        profiler: Profiler,
-        tally: Tally,
+        self, identity: Identity, model: Model, occupant: Occupant, phases: dict[str, float]
     ) -> None:
-        self.model = model
-        self.occupant = occupant
-        self.label = label
-        self.profiler = profiler
-        self.tally = tally
-        self.is_native = model.is_native
-        self.is_parallel = False
-        """Whether its last run had any use for more threads."""
-        self.expected_ns = NEVER
-        """The CPU time of its latest runs, if it is native."""
-        self.expected_for = -1
-        """The `Ports.shape_changes` of those runs. For other shapes it says nothing."""
-        self.requests: set[Job] = set()
-        self.retired = False
+        self.identity, self.model, self.occupant, self.phases = identity, model, occupant, phases
+        self.requests: dict[Job, None] = {}
+        self.batches: dict[object, Any] = {}
+        """Those that requests may still join, by what their members have in common."""
+        self.drained: Callable[[], object] | None = None
+        """Once it is retired: what to call when no request is left. It bears a second call."""
         self.gone = Latch()
         """Opens once its memory has been given back."""
 
-    def note_run(self, cpu_ns: int, shapes: int) -> None:
-        # One run that was interrupted, or found the caches cold, says little about the next.
-        if shapes == self.expected_for and cpu_ns > (most := self.expected_ns * 5 // 4 + 1000):
-            cpu_ns = most
-        self.expected_ns, self.expected_for = cpu_ns, shapes
-
-    def join(self, request: Job) -> bool:
-        self.requests.add(request)
-        if self.retired:
-            self.leave(request)
-            return False
-        return True
-
     def leave(self, request: Job) -> None:
-        self.requests.discard(request)
-        if self.retired and not self.requests:
+        self.requests.pop(request, None)
+        if self.drained and not self.requests:
             self.drained()
-
-    def retire(self, drained: Callable[[], object]) -> None:
-        self.drained = drained
-        self.retired = True
-        if not self.requests:
-            drained()

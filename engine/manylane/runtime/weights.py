@@ -8,7 +8,7 @@ Weights live in blocks. A load *uses* the blocks that its weights are in until i
   again reads it to the same address, so plans need not know that it was away.
 - A block that nobody uses is gone from both, though not from the network cache.
 
-Every method may wait for the disk, so none is called by a worker or on an event loop.
+Every method takes `lock` and may wait for the disk, so only the runtime's own threads call them.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from contextlib import suppress
 import numpy as np
 from blake3 import blake3
 
+from manylane.checkpoints import spend
 from manylane.errors import OverloadedError
 from manylane.executable.file import MappedFile
 from manylane.graph import Array
@@ -28,8 +29,6 @@ from manylane.runtime.pages import Pages, round_up
 from manylane.runtime.spill import SpillFile
 
 ALIGNMENT = 64
-SLAB_BYTES = 4 * mmap.PAGESIZE
-"""Weights smaller than a page share blocks of this size with others of the same load."""
 
 
 class Block:
@@ -73,23 +72,25 @@ class Weights:
         self.nbytes = 0
         self.held = True
         self.slab: PrivateBlock | None = None
+        """The page that its latest small weights share."""
 
 
 class WeightStore:
     def __init__(self) -> None:
         self.spill = SpillFile()
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._index: dict[bytes, tuple[PrivateBlock, int]] = {}
 
     def keep(self, weights: Weights, array: Array) -> Array:
         """Adds an array to a load that is being built, and gives the stored, read-only twin."""
+        spend(array.nbytes)
         if array.dtype.hasobject:  # Strings are Python objects, which stay on Python's heap.
             kept = array.copy()
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             # A hash without known collisions, or one tenant could plant weights in another's model.
             digest = blake3(data.data).digest()
-            with self._lock:
+            with self.lock:
                 block, offset = self._index.get(digest) or self._place(weights, digest, data)
                 self._join(weights, block)
             kept = np.ndarray(array.shape, array.dtype, block.pages.bytes, offset)
@@ -106,13 +107,13 @@ class WeightStore:
         """Another claim on the same blocks, which does not hold them yet."""
         weights = Weights()
         weights.blocks, weights.nbytes, weights.held = original.blocks, original.nbytes, False
-        with self._lock:
+        with self.lock:
             for block in weights.blocks:
                 block.users += 1
         return weights
 
     def hold(self, weights: Weights) -> None:
-        with self._lock:
+        with self.lock:
             if not weights.held:
                 for block in weights.blocks:
                     self._read_back(block)
@@ -120,14 +121,14 @@ class WeightStore:
 
     def evict(self, weights: Weights) -> None:
         """If the disk refuses, it raises, and the weights are still held."""
-        with self._lock:
+        with self.lock:
             if weights.held:
                 self._write_out(block for block in weights.blocks if block.holders == 1)
                 self._count_holder(weights, held=False)
                 self._discard_idle(weights.blocks)
 
     def release(self, weights: Weights) -> None:
-        with self._lock:
+        with self.lock:
             if weights.held:
                 self._count_holder(weights, held=False)
             blocks, weights.blocks, weights.slab = weights.blocks, set(), None
@@ -143,10 +144,10 @@ class WeightStore:
     def _place(self, weights: Weights, digest: bytes, data: Array) -> tuple[PrivateBlock, int]:
         if data.nbytes >= mmap.PAGESIZE:
             block = PrivateBlock(data.nbytes)
-        elif weights.slab and weights.slab.filled + data.nbytes <= SLAB_BYTES:
+        elif weights.slab and weights.slab.filled + data.nbytes <= mmap.PAGESIZE:
             block = weights.slab
         else:
-            block = weights.slab = PrivateBlock(SLAB_BYTES)
+            block = weights.slab = PrivateBlock(mmap.PAGESIZE)
         offset = block.filled
         block.pages.bytes[offset : offset + data.nbytes] = data
         block.filled += round_up(data.nbytes, ALIGNMENT)

@@ -31,6 +31,7 @@ class _Entry(BaseModel):
     weight: float = 1
     max_pending: int | None = None
     memory_budget: Size | None = None
+    strict: bool = False
 
 
 class _File(BaseModel):
@@ -117,7 +118,11 @@ def _make_tenant(runtime: Runtime, name: str, entry: _Entry, max_pending: int) -
     if entry.max_pending is not None:
         max_pending = entry.max_pending
     runtime.set_tenant(
-        name, weight=entry.weight, max_pending=max_pending, memory_budget=entry.memory_budget
+        name,
+        weight=entry.weight,
+        max_pending=max_pending,
+        memory_budget=entry.memory_budget,
+        strict=entry.strict,
     )
     models = ("*",) if entry.models is None else tuple(entry.models)
     return Tenant(name, max_pending, models, entry.admin)

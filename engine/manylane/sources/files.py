@@ -15,11 +15,12 @@ from typing import TypeAlias
 import numpy as np
 from blake3 import blake3
 
+from manylane.checkpoints import checkpoint, spend
 from manylane.errors import ModelError
 
 File: TypeAlias = Path | bytes
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 20
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces|kernels)--.+")
 _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 _MAX_LINKS = 40
@@ -29,6 +30,7 @@ def read_file(file: File) -> bytes:
     if isinstance(file, bytes):
         return file
     with _opened(file) as stream:
+        spend(os.fstat(stream.fileno()).st_size)
         return stream.read()
 
 
@@ -39,6 +41,7 @@ def digest(file: File) -> bytes:
     hasher, chunk = blake3(), np.empty(_CHUNK_BYTES, np.uint8).data
     with _opened(file) as stream:  # not mapped: a file cut short meanwhile would end the process
         while count := stream.readinto(chunk):
+            checkpoint()
             hasher.update(chunk[:count])
     return hasher.digest()
 

@@ -35,11 +35,8 @@ class Launch:
 
 
 class LinkedBlock(NamedTuple):
-    """`parallel` is a guess, for want of a plan, at whether idle lanes could help."""
-
     block: Block
     actions: list[Action]
-    parallel: bool
 
     def steps(self, times: Array | None, *inputs: Value) -> Steps:
         values = [*inputs, *self.block.values[len(inputs) :]]
@@ -63,14 +60,12 @@ class Linker:
         observer: Observer | None,
     ) -> None:
         self._workloads, self._tracers, self._observer = workloads, tracers, observer
-        self._has_segments = False
 
     def segment(self, segment: Segment) -> LinkedSegment:
-        self._has_segments = True
         return LinkedSegment(segment, self._tracers.get(segment))
 
     def block(self, block: Block) -> LinkedBlock:
-        return LinkedBlock(block, [*map(self._action, block.stages)], self._has_segments)
+        return LinkedBlock(block, [*map(self._action, block.stages)])
 
     def wrapper(self, call: Call) -> Callable[..., Any]:
         """A call's bare meaning."""

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable
-from typing import ClassVar
 
-from manylane.executable.layout import GIVE_WAY, LANE_BYTES, PAUSE
-
-_ITEMS_TO_GIVE_WAY = 4
+from manylane.executable.layout import CREW_SIZE, INDEX, LANE_BYTES
 
 
 def address_of(memory: mmap.mmap) -> int:
@@ -17,26 +13,15 @@ def address_of(memory: mmap.mmap) -> int:
 
 
 class Lane:
-    """One thread's place in a crew. One thread at a time may use it, and any may set `pause`."""
+    """One thread's place in a crew. One thread at a time may use it."""
 
-    __slots__ = ("crew", "index", "lanes", "memory", "pause", "words")
-    routine: ClassVar[Callable[[int, int, int], int] | None] = None
-    """The machine code that assists, once a segment has been linked."""
+    __slots__ = ("address", "memory", "words")
 
-    def __init__(self, memory: mmap.mmap, index: int, lanes: int) -> None:
-        self.crew, self.index, self.lanes = address_of(memory), index, lanes
+    def __init__(self, memory: mmap.mmap, index: int, crew_size: int) -> None:
+        self.address = address_of(memory) + index * LANE_BYTES
         self.memory = memoryview(memory)[index * LANE_BYTES :][:LANE_BYTES]
         self.words = self.memory.cast("q")
-        self.pause = ctypes.c_int64.from_buffer(self.memory, 8 * PAUSE)
-
-    def give_way(self) -> None:
-        """Makes its thread yield the core before each of its next few work items."""
-        self.words[GIVE_WAY] = _ITEMS_TO_GIVE_WAY
-
-    def assist(self) -> None:
-        """Works on other lanes' runs, without the GIL, until paused or idle for a moment."""
-        if assist := Lane.routine:
-            assist(self.crew, self.index, self.lanes)
+        self.words[INDEX], self.words[CREW_SIZE] = index, crew_size
 
 
 class Crew:

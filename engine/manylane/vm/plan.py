@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import struct
+import sys
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +21,7 @@ Link: TypeAlias = Callable[[Sequence[str]], list[int]]
 
 _LONGEST_WITH_THE_GIL = 20_000
 """In words of a plan, which take some 100 microseconds. Getting the GIL back can take longer."""
+_BLANK_TASK = array("q", [0] * layout.ARRAYS)
 _SIGNATURE = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # quicker than `.ctypes`
 
@@ -25,7 +29,7 @@ _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # quicke
 class Planner:
     """A blueprint, with the addresses of its kernels and weights. Any thread may call it."""
 
-    def __init__(self, blueprint: Blueprint, link: Link) -> None:
+    def __init__(self, blueprint: Blueprint, keyed: int, link: Link) -> None:
         self.blueprint, self.lengths = blueprint, blueprint.lengths
         routine, *kernels = link([layout.PLAN, *blueprint.kernels])
         self._places = _places(blueprint, kernels)
@@ -37,7 +41,12 @@ class Planner:
         *starts, self._size = itertools.accumulate(
             [registers, len(blueprint.words), steps, scratch]
         )
-        self.tape_offset, self.steps_offset = 8 * starts[0], 8 * starts[1]
+        self.nbytes, self.tape_offset, self.steps_offset = (
+            8 * self._size,
+            8 * starts[0],
+            8 * starts[1],
+        )
+        self.arrays = len(blueprint.lengths) - keyed + len(blueprint.outputs)
         tables = [each for table in owners for each in (table.ctypes.data, len(table))]
         self._description = (ctypes.c_int64 * (len(tables) + 4))(*tables, arguments, *starts)
         self._set_arguments: Any = struct.Struct(blueprint.argument_types).pack_into
@@ -74,7 +83,16 @@ class Plan:
     A run's arrays are its inputs, then one for each of `outputs` (a shape and a type).
     """
 
-    __slots__ = ("_blueprint", "_words", "arena_bytes", "outputs", "parallel", "steps", "tape")
+    __slots__ = (
+        "_blueprint",
+        "_words",
+        "arena_bytes",
+        "expected_ns",
+        "output_bytes",
+        "outputs",
+        "parallel",
+        "task",
+    )
 
     def __init__(
         self,
@@ -86,8 +104,15 @@ class Plan:
         parallel: bool,
     ) -> None:
         self._blueprint, self._words = planner.blueprint, words
-        self.tape, self.steps = address + planner.tape_offset, address + planner.steps_offset
         self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
+        self.output_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in outputs])
+        self.expected_ns = sys.maxsize
+        """What its latest runs took, if whoever runs it notes that."""
+        self.task = task = _BLANK_TASK[:]
+        """All that a task for it has before the arrays."""
+        task[layout.FIRST_STEP] = address + planner.steps_offset
+        task[layout.TAPE] = address + planner.tape_offset
+        task[layout.SHARED], task[layout.ARRAY_COUNT] = parallel, planner.arrays
 
     def costs(self) -> tuple[Array, Array]:
         """The ids of its layers, and the operations and bytes of each."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,19 +14,18 @@ from manylane.errors import InputError
 from manylane.executable.layout import (
     ASSISTED_NS,
     FAILED_RUN,
+    FAILED_STATUS,
     FAILED_STEP,
     FINISHED_RUN,
-    RESUME,
-    STATUS,
+    PAUSE,
+    TIMES,
 )
 from manylane.faults import blame
-from manylane.graph import Array, LayerInfo, TensorInfo, Value
+from manylane.graph import Array, DType, LayerInfo, TensorInfo, Value
 from manylane.vm.block import Launch, LinkedBlock, label
 from manylane.vm.crew import Lane
 from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
-
-_SET_UP_AT = 8 * RESUME
 
 
 class Arena(Protocol):
@@ -47,19 +47,21 @@ class Run:
 
     __slots__ = (
         "_arrays",
-        "_costs",
         "_out",
-        "_plan",
-        "_position",
         "_program",
         "_segment",
         "_steps",
         "assisted_ns",
+        "layer_costs",
         "layer_ns",
         "outputs",
-        "parallel",
+        "plan",
         "planning_ns",
+        "task",
     )
+    outputs: list[Value]
+    layer_costs: Array
+    """Operations and bytes by layer id, for the native layers of a timed run."""
 
     def __init__(
         self,
@@ -69,48 +71,66 @@ class Run:
         timed: bool,
     ) -> None:
         self._program, self._arrays, self._out = program, inputs, out
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
+        """That of the segment which it is in."""
         self._steps: Any = None
-        self._position = self.assisted_ns = self.planning_ns = 0
-        self.parallel = False
-        self.outputs: list[Value] = []
-        self.layer_ns = np.zeros(len(program.layers), np.int64) if timed else None
-        self._costs = np.zeros((len(program.layers), 2), np.int64) if timed else None
+        self.assisted_ns = self.planning_ns = 0
+        self.layer_ns: Array | None = None
+        if timed:
+            self.layer_ns = np.zeros(len(program.layers), np.int64)
+            self.layer_costs = np.zeros((len(program.layers), 2), np.int64)
 
-    def prepare(self) -> int:
-        """Plans what can be planned before anything runs. Gives the arena bytes that it needs."""
-        if self._plan is None and self._steps is None:
-            body = self._program.body
-            if isinstance(body, LinkedBlock):
-                self._steps, self.parallel = body.steps(self.layer_ns, *self._arrays), body.parallel
-                return 0
-            self.outputs = self._enter(body, self._arrays, self._out)
-        return self._plan.arena_bytes if self._plan else 0
+    def begin(self, segment: LinkedSegment, plan: Plan) -> int:
+        """Makes the outputs of a program that is one segment, and gives the address of its task.
+
+        Then `segment.step` can advance it as well as `advance` does. Call `conclude` after that.
+        """
+        self.outputs = self._enter(segment, plan, self._arrays, self._out)
+        return self.task.buffer_info()[0]
 
     def advance(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
         """Runs until finished (True), or until the lane is paused or the clock passes `until_ns`.
 
         Whenever it returns or raises, no thread is touching the run's arrays or arena.
         """
-        if self._plan is None:
-            self.prepare()
-        if self._steps is None:
-            if not self._walk(lane, arena, until_ns):
-                return False
-            if self._program.wrappers:
-                self._wrap(self._program.wrappers)
-            return True
-        while self._plan is None or self._walk(lane, arena, until_ns):
-            self._plan = None
+        body = self._program.body
+        if isinstance(body, LinkedSegment):
+            if self.plan is None:
+                self.begin(body, self.plan_for(body, self._arrays))
+            if finished := self._walk(lane, arena, until_ns):
+                self.conclude()
+            return finished
+        self._steps = self._steps or body.steps(self.layer_ns, *self._arrays)
+        while self.plan is None or self._walk(lane, arena, until_ns):
+            self.plan = None
             if self._step():
                 return True
-            if lane.pause.value or time.monotonic_ns() > until_ns:
+            if lane.words[PAUSE] or time.monotonic_ns() > until_ns:
                 break
         return False
 
-    def layer_costs(self) -> Array | None:
-        """Operations and bytes by layer id, for the native layers of a timed run."""
-        return self._costs
+    def plan_for(self, segment: LinkedSegment, inputs: Sequence[Array]) -> Plan:
+        arguments, (planned_for, plan) = segment.arguments(inputs), segment.last
+        if arguments != planned_for:
+            start = time.monotonic_ns()
+            plan = segment.plan(arguments)
+            self.planning_ns += time.monotonic_ns() - start
+        return plan
+
+    def conclude(self) -> None:
+        """Turns the outputs that are not tensors into Python's values."""
+        for slot, wrap in self._program.wrappers.items():
+            with blame(f"output {self._program.outputs[slot].name!r}", InputError):
+                self.outputs[slot] = wrap(self.outputs[slot])
+
+    def fault(self) -> InputError:
+        """What it means that its task has failed."""
+        assert self.plan is not None
+        layer, reason = self.plan.fault(self.task[FAILED_STEP], self.task[FAILED_STATUS] >> 1)
+        return InputError(f"{label(self._program.layers[layer])}: {reason}")
+
+    def copy_out(self, slot: int, array: Array, value: Array) -> None:
+        np.copyto(self._fitting(slot, array, value.shape, value.dtype), value)
 
     def _step(self) -> bool:
         """Moves a block on to its next launch or pause. True if it has ended."""
@@ -120,70 +140,54 @@ class Run:
             self.outputs = [self._hand_over(slot, value) for slot, value in enumerate(end.value)]
             return True
         if request:
-            request.outputs = self._enter(request.segment, request.inputs, None)
+            plan = self.plan_for(request.segment, request.inputs)
+            request.outputs = self._enter(request.segment, plan, request.inputs, None)
         return False
 
     def _enter(
-        self, segment: LinkedSegment, inputs: Sequence[Array], out: Mapping[int, Array] | None
+        self,
+        segment: LinkedSegment,
+        plan: Plan,
+        inputs: Sequence[Array],
+        out: Mapping[int, Array] | None,
     ) -> list[Array]:
-        arguments, (planned_for, plan) = segment.arguments(inputs), segment.last
-        if arguments != planned_for:
-            start = time.monotonic_ns()
-            plan = segment.plan(arguments)
-            self.planning_ns += time.monotonic_ns() - start
-        outputs = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
         if out:
-            for slot, array in out.items():
-                outputs[slot] = self._check_out(slot, array, outputs[slot])
-        if self._costs is not None:
+            outputs = [
+                self._fitting(slot, out[slot], *kind) if slot in out else np.empty(*kind)
+                for slot, kind in enumerate(plan.outputs)
+            ]
+        else:
+            outputs = [*starmap(np.empty, plan.outputs)]
+        self._segment, self.plan = segment, plan
+        self._arrays = arrays = [*inputs, *outputs]
+        self.task = task = plan.task[:]
+        task.extend(map(id, arrays))
+        if self.layer_ns is not None:
             layers, costs = plan.costs()
-            self._costs[layers] += costs
-        self._segment, self._plan = segment, plan
-        self._arrays, self._position = [*inputs, *outputs], 0
-        self.parallel |= plan.parallel
+            self.layer_costs[layers] += costs
+            task[TIMES] = id(self.layer_ns)
         return outputs
 
     def _walk(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
-        plan: Any = self._plan
-        arrays, times = self._arrays, self.layer_ns
-        # The machine code reads each array's data pointer from the object itself, which is ten
-        # times quicker than asking NumPy for it.
-        self._segment.set_up(
-            lane.memory,
-            _SET_UP_AT,
-            self._position,
-            plan.steps,
-            plan.parallel,
-            0 if times is None else id(times),
-            len(arrays),
-            0,
-            plan.tape,
-            arena.require(plan.arena_bytes),
-            *map(id, arrays),
-        )
-        self._position = position = self._segment.advance(lane.crew, lane.index, until_ns)
+        assert self.plan is not None
+        start = arena.require(self.plan.arena_bytes)
+        ending = self._segment.advance(self.task.buffer_info()[0], lane.address, start, until_ns)
         self.assisted_ns += lane.words[ASSISTED_NS]
-        if position == FAILED_RUN:
-            layer, reason = plan.fault(lane.words[FAILED_STEP], lane.words[STATUS] >> 1)
-            raise InputError(f"{label(self._program.layers[layer])}: {reason}")
-        return position == FINISHED_RUN
-
-    def _wrap(self, wrappers: Mapping[int, Callable[[Array], Value]]) -> None:
-        for slot, wrap in wrappers.items():
-            with blame(f"output {self._program.outputs[slot].name!r}", InputError):
-                self.outputs[slot] = wrap(self.outputs[slot])
+        if ending == FAILED_RUN:
+            raise self.fault()
+        return ending == FINISHED_RUN
 
     def _hand_over(self, slot: int, value: Value) -> Value:
         """A block's output may be a view of an input or a weight, or appear twice."""
         if self._out and slot in self._out:
-            np.copyto(self._check_out(slot, self._out[slot], value), value)
+            self.copy_out(slot, self._out[slot], value)
             return self._out[slot]
         return np.array(value, order="C") if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
-    def _check_out(self, slot: int, array: Array, result: Array) -> Array:
-        if array.shape != result.shape or array.dtype != result.dtype:
+    def _fitting(self, slot: int, array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        if array.shape != shape or array.dtype.newbyteorder("=") != dtype:
             raise InputError(
-                f"out {self._program.outputs[slot].name!r}: expected {result.dtype}"
-                f"{list(result.shape)}, got {array.dtype}{list(array.shape)}"
+                f"out {self._program.outputs[slot].name!r}: expected {dtype}{list(shape)}, "
+                f"got {array.dtype}{list(array.shape)}"
             )
         return array

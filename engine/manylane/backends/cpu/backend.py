@@ -15,6 +15,7 @@ from manylane.backends.interface import Failure, OptimizationViews, Subgraph, Su
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
 from manylane.backends.native.workload import Fusion, NativeBackend
+from manylane.executable.layout import ROUTINES
 from manylane.graph import Layer, Links, TensorInfo
 from manylane.operators.traits import SHAPE_READERS
 
@@ -32,7 +33,7 @@ class CpuBackend(NativeBackend):
         target = current_target()
         self._settings = Settings(target, precision == "bfloat16" and target.bfloat_dot)
         self._copy = find_kernel(target, "copy.copy")
-        self._always = [*linker.routines().values(), self._copy]
+        self._always = [*linker.routines(ROUTINES).values(), self._copy]
         for kernel in self._always:
             kernel.prepare()  # so that compilers start while the model is being read
 

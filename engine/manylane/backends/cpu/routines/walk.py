@@ -23,12 +23,16 @@ from manylane.backends.cpu.vectors.system import (
     yield_core,
 )
 from manylane.executable.layout import (
+    ARENA_BASE,
     ARRAY_COUNT,
+    ARRAYS,
     ASSISTED_NS,
     BASES,
     CLAIM,
     CONTROL_BYTES,
+    CREW_SIZE,
     FAILED_RUN,
+    FAILED_STATUS,
     FAILED_STEP,
     FINISHED,
     FINISHED_RUN,
@@ -36,6 +40,7 @@ from manylane.executable.layout import (
     FIRST_STEP,
     GIVE_WAY,
     GUESTS,
+    INDEX,
     ITEM_BITS,
     LANE_BYTES,
     LAYER_TIMES,
@@ -43,6 +48,7 @@ from manylane.executable.layout import (
     MAX_ITEMS,
     OPEN,
     PAUSE,
+    PAUSED_RUN,
     RESUME,
     SHARED,
     STATUS,
@@ -55,7 +61,9 @@ from manylane.executable.layout import (
     STEP_PARAMETERS,
     STEP_TURN,
     STEP_WORDS,
+    TAPE,
     TAPE_BASE,
+    TIMES,
 )
 
 TURN_SHIFT = 2 * ITEM_BITS
@@ -66,33 +74,32 @@ ARRAY_DATA_WORD = object.__basicsize__ // 8  # NumPy's ABI: the data pointer fol
 
 
 @routine
-def advance(crew: int, index: int, until_ns: int, _: int) -> int:
-    """Runs the tape set up in lane `index`. Gives the position to resume from, or how it ended."""
-    lane = _lane(crew, index)
-    _begin(lane)
+def advance(task: Ints, lane: Ints, arena: int, until_ns: int) -> int:
+    """Takes up a task where it was left, and says how this stretch of it ended."""
+    _begin(task, lane, arena)
     done = waits = 0
     while _step(lane)[STEP_LAPS]:
         if atomic_read(lane + STATUS) or atomic_read(lane + PAUSE):
             break
         _give_way(lane)
-        if _run_one_item(lane, lane, index & 1, 1):
+        if _run_one_item(lane, lane, 1):
             done, waits = done + 1, 0
             if done % ITEMS_PER_CLOCK_READ == 1 and clock_ns() > until_ns:
                 break
         else:
             waits = _wait(waits)
-    return _end(lane)
+    return _end(task, lane)
 
 
 @routine
-def assist(crew: int, index: int, lanes: int, _: int) -> int:
+def assist(lane: Ints) -> int:
     """Joins the runs of other lanes until this one is paused or finds none for a while."""
-    lane = _lane(crew, index)
-    other, waits, idle_since = index, 0, clock_ns()
+    other, waits, idle_since = lane[INDEX], 0, clock_ns()
     while not atomic_read(lane + PAUSE) and clock_ns() < idle_since + LINGER_NS:
-        other = (other + 1) % lanes
-        if atomic_read(_lane(crew, other) + OPEN):
-            _visit(_lane(crew, other), lane, index & 1)
+        other = (other + 1) % lane[CREW_SIZE]
+        host = lane + (other - lane[INDEX]) * (LANE_BYTES // 8)
+        if atomic_read(host + OPEN):
+            _visit(host, lane)
             waits, idle_since = 0, clock_ns()
         else:
             waits = _wait(waits)
@@ -100,31 +107,32 @@ def assist(crew: int, index: int, lanes: int, _: int) -> int:
 
 
 @inline
-def _lane(crew: int, index: int) -> Ints:
-    return typed(crew + index * LANE_BYTES, np.int64)
+def _data(array: int) -> int:
+    return typed(array, np.int64)[ARRAY_DATA_WORD]
 
 
 @inline
-def _begin(lane: Ints) -> None:
-    arrays = lane + BASES + FIRST_ARRAY_BASE
-    for slot in range(lane[ARRAY_COUNT]):
-        arrays[slot] = typed(arrays[slot], np.int64)[ARRAY_DATA_WORD]
-    step = typed(lane[FIRST_STEP], np.int64)
-    while step[STEP_LAPS] and step[STEP_TURN] + step[STEP_LAPS] <= lane[RESUME] >> TURN_SHIFT:
+def _begin(task: Ints, lane: Ints, arena: int) -> None:
+    bases, position = lane + BASES, task[RESUME]
+    bases[TAPE_BASE], bases[ARENA_BASE] = task[TAPE], arena
+    for slot in range(task[ARRAY_COUNT]):
+        bases[FIRST_ARRAY_BASE + slot] = _data(task[ARRAYS + slot])
+    step = typed(task[FIRST_STEP], np.int64)
+    while step[STEP_LAPS] and step[STEP_TURN] + step[STEP_LAPS] <= position >> TURN_SHIFT:
         step += STEP_WORDS
-    lane[CLAIM], lane[STEP] = lane[RESUME], address(step)
-    lane[FINISHED] = (lane[RESUME] >> ITEM_BITS & MAX_ITEMS) + (lane[RESUME] & MAX_ITEMS)
-    lane[STATUS] = lane[ASSISTED_NS] = 0
-    if lane[LAYER_TIMES]:
-        lane[MARK_NS] = clock_ns()
-    atomic_write(lane + OPEN, lane[SHARED])
+    lane[CLAIM], lane[STEP] = position, address(step)
+    lane[FINISHED] = (position >> ITEM_BITS & MAX_ITEMS) + (position & MAX_ITEMS)
+    lane[STATUS] = lane[ASSISTED_NS] = lane[LAYER_TIMES] = 0
+    if task[TIMES]:
+        lane[LAYER_TIMES], lane[MARK_NS] = _data(task[TIMES]), clock_ns()
+    atomic_write(lane + OPEN, task[SHARED])
 
 
 @inline
-def _end(lane: Ints) -> int:
+def _end(task: Ints, lane: Ints) -> int:
     # A guest signs in and then reads OPEN; the owner clears OPEN and then reads the guest count.
     # So either the guest sees the run closed, or the owner sees the guest.
-    atomic_add(lane + OPEN, -lane[SHARED])
+    atomic_add(lane + OPEN, -task[SHARED])
     waits = 0
     while atomic_read(lane + GUESTS):
         waits = _wait(waits)
@@ -132,25 +140,26 @@ def _end(lane: Ints) -> int:
     if not step[STEP_LAPS]:
         return FINISHED_RUN
     _charge(lane, step)
-    lane[FAILED_STEP] = step[STEP_NUMBER]
-    return FAILED_RUN if lane[STATUS] else lane[CLAIM]
+    task[RESUME] = lane[CLAIM]
+    task[FAILED_STEP], task[FAILED_STATUS] = step[STEP_NUMBER], lane[STATUS]
+    return FAILED_RUN if lane[STATUS] else PAUSED_RUN
 
 
 @inline
-def _visit(host: Ints, lane: Ints, from_back: int) -> None:
+def _visit(host: Ints, lane: Ints) -> None:
     atomic_add(host + GUESTS, 1)
     start, waits = clock_ns(), 0
     if atomic_read(host + OPEN):
         while atomic_read(host + OPEN) and not atomic_read(lane + PAUSE):
             _give_way(lane)
             # A step of one item is left to the owner, whose cache holds its input.
-            waits = 0 if _run_one_item(host, lane, from_back, 2) else _wait(waits)
+            waits = 0 if _run_one_item(host, lane, 2) else _wait(waits)
         atomic_add(host + ASSISTED_NS, clock_ns() - start)
     atomic_add(host + GUESTS, -1)
 
 
 @inline
-def _run_one_item(host: Ints, lane: Ints, from_back: int, least_items: int) -> bool:
+def _run_one_item(host: Ints, lane: Ints, least_items: int) -> bool:
     """False if no item is ready. An item that fails never completes, so no later step starts."""
     claim = atomic_read(host + CLAIM)
     step, turn = _step(host), claim >> TURN_SHIFT
@@ -161,6 +170,7 @@ def _run_one_item(host: Ints, lane: Ints, from_back: int, least_items: int) -> b
     items, front, back = step[STEP_ITEMS], claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
     if front + back == items or items < least_items:
         return False
+    from_back = lane[INDEX] & 1
     if not compare_and_swap(host + CLAIM, claim, claim + (1 if from_back else 1 << ITEM_BITS)):
         return False
     status = call_routine(
@@ -190,8 +200,7 @@ def _step(host: Ints) -> Ints:
 def _charge(host: Ints, step: Ints) -> None:
     if host[LAYER_TIMES]:
         now = clock_ns()
-        times = typed(typed(host[LAYER_TIMES], np.int64)[ARRAY_DATA_WORD], np.int64)
-        times[step[STEP_LAYER]] += now - host[MARK_NS]
+        typed(host[LAYER_TIMES], np.int64)[step[STEP_LAYER]] += now - host[MARK_NS]
         host[MARK_NS] = now
 
 

@@ -19,23 +19,26 @@ import platformdirs
 from manylane.cache_folder import CacheFolder
 from manylane.errors import ManylaneError
 from manylane.limits import MAX_KERNEL_CACHE_BYTES
+from manylane_workers import rules
 
 _BACKEND = __name__.rsplit(".", 2)[0]
 _ROOT = Path(__file__).parents[__name__.count(".")]
 _SHARED = ("manylane.executable.layout", "manylane.tracing.operations")
-_IMPORT = re.compile(rf"\nfrom ({re.escape(_BACKEND)}\.[\w.]+) import".encode())
+_RULES = rules.__name__
+_IMPORT = re.compile(rf"\nfrom ((?:{_BACKEND}|{_RULES})\.[\w.]+) import".encode())
 _CHECKSUM_BYTES = 32
 
 
 def _read_sources() -> dict[str, bytes]:
     """By the names of their modules. Every start pays for this, so it avoids `pathlib`."""
-    paths = [f"{_ROOT}/{name.replace('.', '/')}.py" for name in _SHARED]
-    for parent, folders, files in os.walk(Path(__file__).parents[1]):
-        folders[:] = [each for each in folders if each != "__pycache__"]
-        paths += [f"{parent}/{each}" for each in files if each.endswith(".py")]
+    paths = {name: f"{_ROOT}/{name.replace('.', '/')}.py" for name in _SHARED}
+    for package, top in (_BACKEND, f"{Path(__file__).parents[1]}"), (_RULES, rules.__path__[0]):
+        for parent, folders, files in os.walk(top):
+            folders[:] = [each for each in folders if each != "__pycache__"]
+            prefix = package + parent[len(top) :].replace("/", ".")
+            paths |= {f"{prefix}.{x[:-3]}": f"{parent}/{x}" for x in files if x.endswith(".py")}
     sources = {}
-    for path in paths:
-        name = path[len(str(_ROOT)) : -len(".py")].strip("/").replace("/", ".")
+    for name, path in paths.items():
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             sources[name.removesuffix(".__init__")] = file.read()
     return sources

@@ -19,7 +19,7 @@ class Image(NamedTuple):
     """Code and constants that run from the start of any page.
 
     `record` names the type of its parameters. `imports` says where the address of each function of
-    the C library goes.
+    the C library, or of Python's, goes.
     """
 
     record: str
@@ -43,7 +43,8 @@ class Image(NamedTuple):
         """
         code = bytearray(self.code)
         for name, offset in self.imports.items():
-            function = ctypes.cast(_C_LIBRARY[name], ctypes.c_void_p)
+            library = ctypes.pythonapi if name.startswith("Py") else _C_LIBRARY
+            function = ctypes.cast(library[name], ctypes.c_void_p)
             struct.pack_into("P", code, offset, function.value)
         access, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON
         start: int = _C_LIBRARY.mmap(0, len(code), access, private, -1, 0)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from manylane.backends.cpu.isa import current_target
 from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
-from manylane.executable.layout import ADVANCE, ASSIST, PLAN
+from manylane.executable.layout import ADVANCE, ALLOCATOR, ASSIST, PLAN, SERVE
 
 ROUTINES = {PLAN: "plan.plan", ADVANCE: "walk.advance", ASSIST: "walk.assist"}
+ROUTINES |= {SERVE: "serve.serve"} | {name: f"meter.{name}" for name in ALLOCATOR}
 """The functions of `routines` that the machine running an executable needs, by their symbols."""
 
 
@@ -20,8 +21,8 @@ def link(symbols: Sequence[str]) -> list[int]:
     return [kernel.address for kernel in kernels]
 
 
-def routines() -> dict[str, Kernel]:
-    return {symbol: _find(symbol) for symbol in ROUTINES}
+def routines(symbols: Iterable[str] = ROUTINES) -> dict[str, Kernel]:
+    return {symbol: _find(symbol) for symbol in symbols}
 
 
 def _find(symbol: str) -> Kernel:

@@ -93,7 +93,7 @@ def primitive(emit: Callable[..., Typed | None], *operators: Any) -> Any:
         return context.get_dummy_value() if result is None else result.ir
 
     for key in operators or [emit]:
-        _declare(key, generic, prefer_literal=not operators)
+        declare(key, generic, prefer_literal=not operators)
     if not operators:
         lower_builtin(emit, types.VarArg(types.Any))(lower)
     return lower if operators else emit
@@ -134,12 +134,12 @@ def inline(function: Callable[..., Any]) -> Any:
         context.add_linking_libs([callee])
         return context.call_internal(builder, callee.description, call, values)
 
-    _declare(function, generic, prefer_literal=False)
+    declare(function, generic, prefer_literal=False)
     lower_builtin(function, types.VarArg(types.Any))(lower)
     return function
 
 
-def _declare(key: Any, generic: Callable[..., Any], prefer_literal: bool) -> None:
+def declare(key: Any, generic: Callable[..., Any], prefer_literal: bool) -> None:
     members = {"key": staticmethod(key), "generic": generic, "prefer_literal": prefer_literal}
     template = type(key.__name__, (templates.AbstractTemplate,), members)
     templates.infer_global(key, types.Function(template))

@@ -1,4 +1,4 @@
-"""What the routines need of the machine: atomics, the clock, calls by address, and overflow."""
+"""What the routines need of the machine: atomics, clocks, locks, pipes and overflow."""
 
 from __future__ import annotations
 
@@ -37,14 +37,33 @@ def compare_and_swap(code: Any, word: Typed, old: Typed, new: Typed) -> Typed:
     )
 
 
-@primitive
-def clock_ns(code: Any) -> Typed:
-    """The clock of `time.monotonic_ns`."""
-    timespec = cgutils.alloca_once(code, ir.ArrayType(WORD, 2))
-    clock = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
-    call(code, "clock_gettime", I32, I32(clock), timespec)
-    seconds, rest = (code.extract_value(code.load(timespec), field) for field in (0, 1))
-    return Typed(types.int64, code.add(code.mul(seconds, WORD(10**9)), rest))
+def _clock(number: int) -> Any:
+    def emit(code: Any) -> Typed:
+        timespec = cgutils.alloca_once(code, ir.ArrayType(WORD, 2))
+        call(code, "clock_gettime", I32, I32(number), timespec)
+        seconds, rest = (code.extract_value(code.load(timespec), field) for field in (0, 1))
+        return Typed(types.int64, code.add(code.mul(seconds, WORD(10**9)), rest))
+
+    return primitive(emit)
+
+
+clock_ns = _clock(getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC))  # `time.monotonic_ns`
+thread_clock_ns = _clock(time.CLOCK_THREAD_CPUTIME_ID)
+
+
+def _c_function(name: str) -> Any:
+    """One that takes words and gives an `int`."""
+
+    def emit(code: Any, *words: Typed) -> Typed:
+        return Typed(types.int64, code.sext(call(code, name, I32, *[x.ir for x in words]), WORD))
+
+    return primitive(emit)
+
+
+# Python's own locks need no GIL, work wherever it does, and may be released by any thread.
+acquire_lock = _c_function("PyThread_acquire_lock")
+release_lock = _c_function("PyThread_release_lock")
+read_pipe, write_pipe = _c_function("read"), _c_function("write")
 
 
 @primitive

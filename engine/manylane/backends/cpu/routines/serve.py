@@ -1,0 +1,217 @@
+"""The pool in machine code: the rules of `manylane_workers`, with a mutex, a clock and bells.
+
+A worker stays in here from one job to the next, and sleeps in here. Nobody holds the mutex while a
+job runs, while a bell sounds, or while waiting for the GIL.
+"""
+
+import inspect
+import sys
+
+import numpy as np
+
+from manylane.backends.cpu.vectors import address, inline, local, typed
+from manylane.backends.cpu.vectors.entry import call_routine, routine
+from manylane.backends.cpu.vectors.records import address_of, at
+from manylane.backends.cpu.vectors.system import (
+    acquire_lock,
+    clock_ns,
+    read_pipe,
+    release_lock,
+    spin,
+    thread_clock_ns,
+    write_pipe,
+)
+from manylane.executable.layout import ASSISTED_NS, FAILED_RUN, FINISHED_RUN
+from manylane_workers.rules.ledger import lend, mark, retire, take_back
+from manylane_workers.rules.links import lead
+from manylane_workers.rules.orders import (
+    AWAKEN,
+    BORROW_NATIVELY,
+    CHARGE,
+    CLOSE,
+    COLLECT,
+    EVICT,
+    LEND,
+    MARK,
+    RECRUIT,
+    RETIRE,
+    REWEIGH,
+    RING,
+    STOP,
+    SUBMIT,
+    TAKE_BACK,
+    WATCH,
+    WORK,
+)
+from manylane_workers.rules.policy import SLICE_NS, charge, reweigh
+from manylane_workers.rules.scheduler import borrow, choose, end_slice, stop, submit
+from manylane_workers.rules.slots import call_all, dispatch, recruit, ring
+from manylane_workers.rules.state import (
+    ASLEEP,
+    ASSISTING,
+    BLOCKED,
+    BROKEN,
+    ENDED,
+    FINISHED,
+    MAX_STRETCHES,
+    NO_ACCOUNT,
+    NO_ARENA,
+    NO_BELL,
+    NO_BOARD,
+    NO_JOB,
+    NO_RESIDENCE,
+    NO_SLOT,
+    NO_TENANT,
+    PAUSED,
+    Bell,
+    Board,
+    Slot,
+    Tenant,
+)
+
+SPINS_BEFORE_SLEEPING = 100
+
+for _rules in ("links", "policy", "ledger", "slots", "scheduler"):
+    for _, _rule in inspect.getmembers(sys.modules[f"manylane_workers.rules.{_rules}"]):
+        if inspect.isfunction(_rule):
+            inline(_rule)
+
+
+@routine
+def serve(order: int, board_address: int, subject: int, value: int) -> int:
+    """`manylane_workers.rules.orders` says what each order does."""
+    board = at(board_address, NO_BOARD)
+    if order != WORK:
+        if order == COLLECT and subject and not _hear(at(subject, NO_BELL)):
+            subject = 0
+        _lock(board)
+        subject = _obey(board, order, subject, value)
+        _unlock(board)
+        if order > BORROW_NATIVELY or not subject or not at(subject, NO_SLOT).is_native:
+            return subject
+    return _work(board, at(subject, NO_SLOT), order != WORK, value)
+
+
+@inline
+def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
+    sleeps = not has_task and progress == AWAKEN
+    while True:
+        if has_task:
+            progress = _run_task(slot)
+        elif sleeps and slot.bell.lock:
+            acquire_lock(slot.bell.lock, 1)
+        _lock(board)
+        now, borrowed = clock_ns(), slot.borrower != 0
+        if sleeps:
+            slot.bell.rung = False
+        if slot.job:
+            _note_stretch(slot, progress, now)
+            end_slice(board, slot, progress, now)
+        leaves = borrowed or board.closed
+        if not leaves:
+            choose(board, slot, now)
+        # Read now, since a slot that is asleep may be borrowed at once.
+        job, state, has_task = slot.job, slot.state, bool(slot.job) and slot.is_native
+        _unlock(board)
+        sleeps = state == ASLEEP
+        if leaves or (job and not has_task) or (sleeps and not slot.bell.lock):
+            return address_of(job)
+        if state == ASSISTING:
+            call_routine(board.assist, address_of(slot.lane))
+
+
+@inline
+def _run_task(slot: Slot) -> int:
+    job, lane, start = slot.job, address_of(slot.lane), thread_clock_ns()
+    ending = call_routine(
+        job.step, job.task, lane, job.arena.start if job.arena else 0, slot.until_ns
+    )
+    job.unbilled_ns += thread_clock_ns() - start + typed(lane, np.int64)[ASSISTED_NS]
+    return FINISHED if ending == FINISHED_RUN else BROKEN if ending == FAILED_RUN else PAUSED
+
+
+@inline
+def _note_stretch(slot: Slot, progress: int, now: int) -> None:
+    job = slot.job
+    if job.stretches and job.slices < MAX_STRETCHES and progress != BLOCKED:
+        row = typed(job.stretches, np.int64) + 3 * job.slices
+        row[0], row[1], row[2] = slot.index, slot.began_ns, now
+        job.slices += 1
+
+
+@inline
+def _obey(board: Board, order: int, subject: int, value: int) -> int:
+    job, now = at(subject, NO_JOB), clock_ns()
+    if order <= SUBMIT:
+        slot = NO_SLOT
+        if order != SUBMIT:
+            slot = borrow(board, job, value, order == BORROW_NATIVELY, now)
+        if not slot:
+            submit(board, job)
+        return address_of(slot)
+    if order == COLLECT:
+        board.collected, board.ended = board.ended, NO_JOB
+        if subject:
+            at(subject, NO_BELL).rung = False
+    elif order == STOP:
+        stop(board, job, value, now)
+    elif order == RECRUIT:
+        recruit(board, job)
+    elif order == WATCH:
+        job.bell = at(value, NO_BELL)
+        return int(job.state == ENDED)
+    elif order == RING:
+        ring(board, at(subject, NO_BELL))
+    elif order == CHARGE:
+        return int(_charge(board, at(subject, NO_TENANT), value))
+    elif order == REWEIGH:
+        reweigh(board.policy, at(subject, NO_TENANT), at(value, NO_TENANT).stride)
+    elif order == LEND and job.state != ENDED:
+        return address_of(lend(board.ledger, job, at(value, NO_ARENA), now))
+    elif order == TAKE_BACK:
+        take_back(board.ledger, job, now)
+    elif order == RETIRE:
+        return int(retire(board.ledger, at(subject, NO_ARENA)))
+    elif order == MARK:
+        mark(at(subject, NO_ACCOUNT), now)
+    elif order == EVICT and not at(subject, NO_RESIDENCE).pins:
+        at(subject, NO_RESIDENCE).resident = False
+        return 1
+    elif order == CLOSE:
+        board.closed = True
+        call_all(board)
+    return 0
+
+
+@inline
+def _charge(board: Board, tenant: Tenant, cpu_ns: int) -> bool:
+    contested = board.policy.ready_queues > tenant.ready_queues
+    charge(board.policy, tenant, cpu_ns, contested)
+    return contested and lead(tenant, board.policy.first) > -SLICE_NS * tenant.stride
+
+
+@inline
+def _lock(board: Board) -> None:
+    spins = 0
+    while not acquire_lock(board.mutex, int(spins >= SPINS_BEFORE_SLEEPING)):
+        spin()
+        spins += 1
+
+
+@inline
+def _unlock(board: Board) -> None:
+    dispatch(board)
+    bell, board.ringing = board.ringing, NO_BELL
+    release_lock(board.mutex)
+    while bell:
+        following = bell.next  # Once it has sounded, it may be heard and rung again.
+        if bell.lock:
+            release_lock(bell.lock)
+        else:
+            write_pipe(bell.write_end, address_of(bell), 1)
+        bell = following
+
+
+@inline
+def _hear(bell: Bell) -> bool:
+    return bell.lock != 0 or read_pipe(bell.read_end, address(local(0, 1)), 1) > 0

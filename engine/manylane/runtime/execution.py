@@ -1,0 +1,148 @@
+"""A run of a network as a job, and how Python advances one that machine code cannot."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from manylane.errors import OverloadedError
+from manylane.graph import Array, Value
+from manylane.runtime.accounts import Claim
+from manylane.runtime.arenas import arena_size
+from manylane.runtime.conversion import obstacle
+from manylane.runtime.core import Core
+from manylane.runtime.library import Model
+from manylane.runtime.meter import Meter
+from manylane.runtime.version import TenantState, Version
+from manylane.vm import Lane, Run
+from manylane.vm.plan import Plan
+from manylane.vm.segment import LinkedSegment
+from manylane_workers.rules import orders
+from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, PAUSED
+
+LEAST_METERED_BYTES = 64 << 10
+
+
+class NoRoomYet(Exception):
+    """The run needs more memory than there is now."""
+
+
+class Execution(Claim):
+    """Runs a version's program on some values, within the memory budgets.
+
+    One whose `step` is set has its plan and outputs already. It comes to `advance` only if the pool
+    finds no memory at hand for it.
+    """
+
+    core: Core
+    version: Version
+    model: Model
+    tenant: TenantState
+    values: list[Value]
+    out: dict[int, Array] | None = None
+    """The caller's arrays, by output position."""
+    run: Run | None = None
+    outputs: list[Value] | None = None
+    stretch_rows: Array | None = None
+    """What `stretches` points to, if the run is timed."""
+    copied_bytes = 0
+    """Extra memory that is not its outputs."""
+    _meter: Meter | None = None
+    _has_waited = _is_borrowed = False
+
+    def be_timed(self) -> None:
+        self.stretch_rows = np.empty((MAX_STRETCHES, 3), np.int64)
+        self.stretches = self.stretch_rows.ctypes.data
+
+    def new_run(self) -> Run:
+        """An array of `out` that kernels cannot write is filled from one that they can."""
+        out = self.out and {at: np.asarray(x) for at, x in self.out.items() if not obstacle(x)}
+        return Run(self.model.program, self.values, out, self.stretch_rows is not None)
+
+    def size_for(self, plan: Plan) -> None:
+        self.arena_bytes = arena_size(plan.arena_bytes)
+        self.extra_bytes = plan.output_bytes + self.copied_bytes
+        if self.out:
+            self.extra_bytes -= sum(x.nbytes for x in self.out.values() if not obstacle(x))
+
+    def advance(self, lane: Lane, until_ns: int, borrowed: bool) -> int:
+        self._is_borrowed = borrowed
+        run = self.run = self.run or self.new_run()
+        helped_ns = run.assisted_ns
+        try:
+            if not self._advance(run, lane, until_ns):
+                return PAUSED
+        except NoRoomYet:
+            # Waiting with half a run's memory could deadlock. Runs are repeatable, so begin again.
+            self.run, self._has_waited = run if self.step else None, True
+            self.put_meter_back()
+            if self.is_nested:
+                reason = "its memory is held by the run that it was called from, or by others"
+                raise OverloadedError(f"network {self.occupant.name!r}: {reason}") from None
+            self.core.lobby.wait(self)
+            return BLOCKED
+        finally:
+            self.unbilled_ns += run.assisted_ns - helped_ns
+        self.outputs = run.outputs
+        for position, array in (self.out or {}).items():
+            if obstacle(array):
+                run.copy_out(position, array, run.outputs[position])
+        return FINISHED
+
+    def require(self, nbytes: int) -> int:
+        """The run's arena, for the segment that it is about to walk."""
+        if nbytes > self.arena_bytes:
+            self.arena_bytes = arena_size(nbytes)
+            self._lease()
+        assert self.run is not None and self.run.plan is not None
+        if self.run.plan.parallel and self.core.threads > 1:
+            self.parallel = True
+            self.core.pool.order(orders.RECRUIT, self)
+        return self.core.memory.arenas.start_of(self)
+
+    def put_meter_back(self) -> None:
+        meter, self._meter = self._meter, None
+        if meter:
+            meter.put_back()
+
+    def _advance(self, run: Run, lane: Lane, until_ns: int) -> bool:
+        if not self.leased_ns:
+            self._lease()
+        body = self.model.program.body
+        if isinstance(body, LinkedSegment):
+            if run.plan is None:
+                self.size_for(plan := run.plan_for(body, self.values))
+                self._lease()
+                run.begin(body, plan)
+            return run.advance(lane, self, until_ns)
+        if not self._meter:
+            if self._is_borrowed or not self.is_budgeted():
+                return run.advance(lane, self, until_ns)
+            self._meter = Meter.take()
+        self._meter.set_limit(self.extra_bytes - self.copied_bytes)
+        finished = self._meter.call(partial(run.advance, lane, self, until_ns), self._grow)
+        needed = 2 * self._meter.used + self.copied_bytes + LEAST_METERED_BYTES
+        if not finished and not self._has_waited and self.extra_bytes > 2 * needed:
+            self.extra_bytes = needed
+            self._lease()
+        return finished
+
+    def is_budgeted(self) -> bool:
+        return bool(self.payer.given_budget or self.core.memory.total.given_budget)
+
+    def _grow(self, array_bytes: int) -> int:
+        """Asks for more than is wanted, so as to ask seldom, and seldom to begin again."""
+        self.extra_bytes = wanted = array_bytes + self.copied_bytes
+        most = self.core.memory.most_extra(self)
+        self.extra_bytes = min(wanted + max(wanted // 8, LEAST_METERED_BYTES), most)
+        try:
+            self._lease()
+        except NoRoomYet:
+            self.extra_bytes = min(2 * wanted, most)
+            raise
+        return self.extra_bytes - self.copied_bytes
+
+    def _lease(self) -> None:
+        if not self.core.memory.provide_in_haste(self, may_move=not self._is_borrowed):
+            raise NoRoomYet

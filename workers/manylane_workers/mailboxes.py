@@ -1,0 +1,104 @@
+"""How tasks learn that their jobs are over. Each event loop has a mailbox, with one bell."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from time import monotonic_ns
+from typing import Any
+
+from manylane_workers.bells import PipeBell
+from manylane_workers.jobs import Job
+from manylane_workers.waiting import resolve, resolved_within
+
+WAKES_PER_ROUND = 8
+"""Tasks that go on in one round of a loop keep its timers and sockets waiting."""
+NS_PER_WAKE = 100_000
+"""A loop whose rounds are long anyway gets one wake for each such part of a round."""
+
+
+class Mailbox:
+    """Only its loop's thread calls it. `collect` hears the bell, and moves jobs to `over`."""
+
+    def __init__(self, home: Any, bell: PipeBell, collect: Callable[[int], None]) -> None:
+        self.home, self.bell, self._collect = weakref.ref(home), bell, collect
+        self.over: deque[Job] = deque()
+        self.is_closing = False
+        """Set before the bell's last ring."""
+
+    def wait(self, job: Job, seconds: float | None) -> Awaitable[object]:
+        """Until the job has been delivered, or the time has passed."""
+        raise NotImplementedError
+
+    def deliver(self, bell_address: int = 0) -> None:
+        raise NotImplementedError
+
+    def is_abandoned(self) -> bool:
+        """Whether its loop will never run again."""
+        raise NotImplementedError
+
+
+class AsyncioMailbox(Mailbox):
+    def __init__(self, home: Any, bell: PipeBell, collect: Callable[[int], None]) -> None:
+        super().__init__(home, bell, collect)
+        self._round_ns, self._has_more = 0, False
+        Context().run(home.add_reader, bell.read_end, self.deliver, bell.address)
+
+    def wait(self, job: Job, seconds: float | None) -> Awaitable[object]:
+        future: asyncio.Future[None] = asyncio.Future(loop=self.home())
+        job.waiter = future
+        return future if seconds is None else resolved_within(future, seconds)
+
+    def deliver(self, bell_address: int = 0) -> None:
+        self._collect(bell_address)
+        if self.over and not self._has_more:
+            self._wake_some()
+        if self.is_closing:
+            asyncio.get_running_loop().remove_reader(self.bell.read_end)
+
+    def is_abandoned(self) -> bool:
+        return (loop := self.home()) is None or loop.is_closed()
+
+    def _wake_some(self) -> None:
+        over, now = self.over, monotonic_ns()
+        most, self._round_ns = max(WAKES_PER_ROUND, (now - self._round_ns) // NS_PER_WAKE), now
+        for _ in range(min(most, len(over))):
+            if future := over.popleft().waiter:
+                resolve(future)
+        self._has_more = bool(over)
+        if over:
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
+
+class TrioMailbox(Mailbox):
+    def __init__(self, home: Any, bell: PipeBell, collect: Callable[[int], None]) -> None:
+        super().__init__(home, bell, collect)
+        self._trio, self._has_ended = sys.modules["trio"], False
+        self._trio.lowlevel.spawn_system_task(self._listen, name="manylane mailbox")
+
+    async def wait(self, job: Job, seconds: float | None) -> None:
+        job.waiter = self._trio.Event()
+        with self._trio.move_on_after(float("inf") if seconds is None else max(seconds, 0)):
+            await job.waiter.wait()
+
+    def deliver(self, bell_address: int = 0) -> None:
+        self._collect(bell_address)
+        while self.over:
+            if (event := self.over.popleft().waiter) is not None:
+                event.set()
+
+    def is_abandoned(self) -> bool:
+        return self._has_ended
+
+    async def _listen(self) -> None:
+        try:
+            while not self.is_closing:
+                await self._trio.lowlevel.wait_readable(self.bell.read_end)
+                self.deliver(self.bell.address)
+            self.deliver()
+        finally:
+            self._has_ended = True

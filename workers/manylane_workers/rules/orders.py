@@ -1,0 +1,41 @@
+"""What Python can ask of the machine code: `serve(order, board, subject, value)`.
+
+It takes the board's mutex, applies the rules, and sounds the bells. Only `WORK` and `BORROW` take
+long. Records are given and returned as their addresses.
+"""
+
+WORK = 0
+"""Ends a slot's slice with the progress `value`, if it has one, and does its worker's work.
+
+It gives a job that Python must advance, or zero: the pool has closed, the slot was borrowed, or
+the worker is to sleep and its bell is a pipe. With `AWAKEN` it first waits for that bell.
+"""
+AWAKEN = -1
+BORROW = 1
+"""Runs a slice of a job on the caller's thread, or queues it. Gives the slot if Python must.
+
+`value` marks the slot as its `borrower`.
+"""
+BORROW_NATIVELY = 2
+"""The same, but it queues a job that needs Python."""
+SUBMIT = 3
+STOP = 4
+"""`value` is the verdict."""
+RECRUIT = 5
+WATCH = 6
+"""Gives a job the bell `value`, and says whether it has ended already."""
+COLLECT = 7
+"""Moves the ended jobs to `collected`. A bell given with it is heard, and its pipe read."""
+RING = 8
+CHARGE = 9
+"""Charges a tenant `value` nanoseconds. Says whether it is ahead of another that waits."""
+REWEIGH = 10
+"""`value` is the address of a tenant that has the new stride."""
+LEND = 11
+"""`value` is an arena on offer, or zero. Gives the account that has no room, or zero."""
+TAKE_BACK = 12
+RETIRE = 13
+MARK = 14
+EVICT = 15
+"""Marks a residence as not resident, unless it is pinned. Says whether it did."""
+CLOSE = 16

@@ -1,0 +1,164 @@
+"""A job's life: queued, on a slot, paused, waiting for memory, ended.
+
+After any of these, `slots.dispatch` is due, and then the bells in `board.ringing`.
+"""
+
+from __future__ import annotations
+
+from manylane_workers.rules.ledger import admits, lend, take_back
+from manylane_workers.rules.policy import add, charge, next_job, next_queue, remove, reserve, start
+from manylane_workers.rules.slots import (
+    deserves_help,
+    end_long_slices,
+    give_way,
+    is_contested,
+    is_sharing,
+    recruit,
+    ring,
+)
+from manylane_workers.rules.state import (
+    ASLEEP,
+    ASSISTING,
+    BLOCKED,
+    BROKEN,
+    BUSY,
+    CALLED,
+    ENDED,
+    FAILED,
+    FINISHED,
+    NEW,
+    NO_ARENA,
+    NO_JOB,
+    NO_SLOT,
+    RUNNING,
+    TIMED_OUT,
+    WAITING,
+    Board,
+    Job,
+    Slot,
+)
+
+LONG_SLICE_NS = 100_000_000
+"""The slice of a job without rivals. A caller that runs its own job notices Ctrl-C after it."""
+SHORT_NS = 400_000
+
+
+def submit(board: Board, job: Job) -> None:
+    """Queues a new job, or lets one that waits for memory try again. It may be called twice."""
+    if job.state == NEW or job.state == WAITING:
+        add(board.policy, job)
+    elif job.state == RUNNING:  # It may be about to wait for what has just come.
+        job.resumed = True
+
+
+def borrow(board: Board, job: Job, borrower: int, natively: bool, now_ns: int) -> Slot:
+    """Starts a new job on a sleeping worker's slot, for its caller to run, unless others wait."""
+    slot, policy = board.asleep, board.policy
+    if not slot or policy.ready_queues or job.queue.started >= policy.slots:
+        return NO_SLOT
+    if job.state != NEW or now_ns >= job.deadline_ns:
+        return NO_SLOT
+    slot.is_native = _needs_no_python(board, job, now_ns)
+    if natively and not slot.is_native:
+        return NO_SLOT
+    board.asleep, slot.borrower = slot.next_asleep, borrower
+    _begin_slice(board, slot, job, now_ns)
+    return slot
+
+
+def choose(board: Board, slot: Slot, now_ns: int) -> None:
+    """Gives a worker's slot a job, or else leaves it assisting or asleep."""
+    board.called -= slot.state == CALLED
+    found_nothing = slot.state == ASSISTING and slot.recruitments == board.recruitments
+    wants_help = is_sharing(board, found_nothing)
+    queue = next_queue(board.policy)
+    while queue and now_ns >= next_job(queue).deadline_ns:
+        stop(board, next_job(queue), TIMED_OUT, now_ns)
+        queue = next_queue(board.policy)
+    if queue and not (wants_help and deserves_help(board, queue)):
+        job = next_job(queue)
+        if board.ringing and queue is not slot.last_queue and job.expected_ns >= SHORT_NS:
+            give_way(board)  # to the caller of the job that went ahead
+        slot.is_native = _needs_no_python(board, job, now_ns)
+        _begin_slice(board, slot, job, now_ns)
+    elif wants_help or slot.lingers:
+        slot.state, slot.recruitments, slot.lane.pause = ASSISTING, board.recruitments, 0
+        slot.lingers = False
+    else:
+        _put_to_sleep(board, slot)
+
+
+def end_slice(board: Board, slot: Slot, progress: int, now_ns: int) -> None:
+    job, slot.job = slot.job, NO_JOB
+    cpu_ns, job.unbilled_ns = job.unbilled_ns, 0
+    job.cpu_ns += cpu_ns
+    charge(board.policy, job.queue.tenant, cpu_ns, slot.contested)
+    reserve(job.queue, cpu_ns)
+    if progress != BLOCKED:
+        job.started_ns = job.started_ns or slot.began_ns
+        job.active_ns += now_ns - slot.began_ns
+    if not job.verdict and progress == BROKEN:
+        job.verdict = FAILED
+    elif not job.verdict and now_ns >= job.deadline_ns:
+        job.verdict = TIMED_OUT
+    slot.last_queue, slot.lingers = job.queue, job.crowded
+    if progress == FINISHED or job.verdict:
+        _end(board, job, not slot.borrower, now_ns)
+    elif progress == BLOCKED and not job.resumed:
+        job.state = WAITING
+    else:
+        job.expected_ns = max(job.expected_ns, job.cpu_ns, SHORT_NS)
+        add(board.policy, job)
+    if slot.borrower:
+        slot.borrower = 0
+        _put_to_sleep(board, slot)
+
+
+def stop(board: Board, job: Job, verdict: int, now_ns: int) -> None:
+    """Ends a job: at once, or at its next pause if it is running. The first verdict stands."""
+    if job.state != ENDED:
+        job.verdict = job.verdict or verdict
+        if job.state == RUNNING:
+            job.slot.lane.pause = 1
+        else:
+            _end(board, job, True, now_ns)
+
+
+def _needs_no_python(board: Board, job: Job, now_ns: int) -> bool:
+    if not job.step:
+        return False
+    if job.leased_ns:
+        return job.residence.resident
+    return admits(board.ledger, job) and not lend(board.ledger, job, NO_ARENA, now_ns)
+
+
+def _begin_slice(board: Board, slot: Slot, job: Job, now_ns: int) -> None:
+    start(board.policy, job)
+    job.state, job.slot, job.resumed = RUNNING, slot, False
+    slot.state, slot.job, slot.began_ns, slot.lane.pause = BUSY, job, now_ns, 0
+    slot.contested = is_contested(board, job.queue)
+    if slot.contested and job.started_ns:  # The rivalry has outlasted a slice.
+        end_long_slices(board, job.queue)
+    # Others count on a short job being short, so find out soon if it is not.
+    is_short = slot.contested or job.expected_ns < SHORT_NS
+    length_ns = board.slice_ns if is_short else board.long_slice_ns
+    slot.until_ns = min(now_ns + length_ns, job.deadline_ns)
+    if job.parallel and slot.is_native:
+        recruit(board, job)
+
+
+def _put_to_sleep(board: Board, slot: Slot) -> None:
+    slot.state, slot.next_asleep, board.asleep = ASLEEP, board.asleep, slot
+
+
+def _end(board: Board, job: Job, rings: bool, now_ns: int) -> None:
+    remove(board.policy, job)
+    take_back(board.ledger, job, now_ns)
+    job.state, job.ended_ns, job.next = ENDED, now_ns, NO_JOB
+    if board.ended:
+        board.last_ended.next = job
+    else:
+        board.ended = job
+    board.last_ended = job
+    if rings and job.bell:
+        ring(board, job.bell)
