@@ -114,4 +114,6 @@ def divide(
     block_rows = minimum(rows, ceil_div(even_rows, tile.rows) * tile.rows)
     most_panels = maximum(round(cycles / (maximum(block_rows, 4) * row_cycles)), fewest)
     block_panels = ceil_div(count, ceil_div(count, most_panels))
+    # A lone panel has no next one, and prefetching pages that are not there is slow.
+    rows_outer |= (count == 1) & (products == 1)
     return block_rows, panels.sweep(y_stride, block_panels, rows_outer=rows_outer)

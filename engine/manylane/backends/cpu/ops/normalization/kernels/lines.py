@@ -134,6 +134,8 @@ def _run_short_rows(
     for row in range(first, end, TURNED_ROWS):
         count = min(TURNED_ROWS, end - row)
         for at in range(length):
+            # What scratch holds in the spare lanes may be denormal, and so very slow.
+            store(turned + at * TURNED_ROWS + (count - 1 & -LANES), splat(np.float32(0)))
             _copy_strided(turned + at * TURNED_ROWS, 1, x + row * length + at, length, count)
         for column in range(0, count, LANES):
             place = turned + column

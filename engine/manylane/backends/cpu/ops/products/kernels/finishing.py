@@ -36,15 +36,11 @@ def write_bytes(y: Pointer, values: Any, count: int, low: float, high: float) ->
     """The same, rounded. The bounds lie within int8 or uint8, so the low bits suit both."""
     for j in range(0, count - 1, 2):
         first, second = minimum(values[j], high), minimum(values[j + 1], high)
-        store(y + j * LANES, _narrow(join(nearest_int(first), nearest_int(second)), low))
+        words = saturate(join(nearest_int(first), nearest_int(second)), np.int16)
+        store(y + j * LANES, maximum(words, np.int16(low)))
     if count % 2:
-        last = minimum(values[count - 1], high)
-        store(y + (count - 1) * LANES, _narrow(nearest_int(last), low))
-
-
-@inline
-def _narrow(whole: Vector, low: float) -> Vector:
-    return convert(maximum(saturate(whole, np.int16), np.int16(low)), np.uint8)
+        last = maximum(minimum(values[count - 1], high), low)
+        store(y + (count - 1) * LANES, nearest_int(last))
 
 
 @inline

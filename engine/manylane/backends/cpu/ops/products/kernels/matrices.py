@@ -76,10 +76,12 @@ def windows(staged: str) -> Entry:
 
         offsets = typed(scratch, np.int64)
         staged_line = extent(width, xs[1]) * channels * itemsize
-        for row in range(ys[1]):
+        across, listed = output_step(width) * channels * itemsize, ys[1] > 1
+        for row in range(ys[1] if listed else 0):
             for column in range(xs[1]):
-                across = column * output_step(width) * channels * itemsize
-                offsets[row * xs[1] + column] = row * output_step(height) * staged_line + across
+                offsets[row * xs[1] + column] = (
+                    row * output_step(height) * staged_line + column * across
+                )
         scales, zeros = p.rescaling.scales, p.rescaling.zeros
         first = image * p.rescaling.per_image + xs[0] * p.rescaling.per_row
         factors = typed(offsets + count, np.float32) if address(scales) else scales
@@ -109,9 +111,9 @@ def windows(staged: str) -> Entry:
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]
         at = pixel * shape.y_stride + group * shape.columns
         call_routine(
-            shape.routine, room, 0, offsets, starts, factors,
-            count, p.weights + group * p.weights_group, block, shape, p.y + at * p.ending.itemsize,
-            p.residual + (at if address(p.residual) else 0), p.ending,
+            shape.routine, room, 0 if listed else across, address(offsets) * listed, starts,
+            factors, count, p.weights + group * p.weights_group, block, shape,
+            p.y + at * p.ending.itemsize, p.residual + (at if address(p.residual) else 0), p.ending,
         )  # fmt: skip
 
     return run

@@ -24,6 +24,8 @@ from manylane.backends.cpu.vectors import (
     where,
 )
 
+_SHORT = 8
+
 
 @inline
 def block_of(axis: Axis, index: int) -> tuple[int, int]:
@@ -66,13 +68,14 @@ def stager(staged: str) -> tuple[Any, Callable[..., None]]:
     """
     source, change = _CONVERSIONS[staged]
     wide = LANES * (1 if source is np.float32 else 2)
+    copy_long, copy_short = _copier(change, wide), _copier(change, _SHORT)
 
     @inline
     def copy(target: Any, start: Any, count: int, flip: int) -> None:
         if count >= wide:
-            for at in range(0, count - wide, wide):
-                store(target + at, change(load_lanes(start + at, wide), flip))
-            store(target + (count - wide), change(load_lanes(start + (count - wide), wide), flip))
+            copy_long(target, start, count, flip)
+        elif wide > _SHORT and count >= _SHORT:
+            copy_short(target, start, count, flip)
         else:
             one = local(target[0], 1)
             for at in range(count):
@@ -129,6 +132,17 @@ def stager(staged: str) -> tuple[Any, Callable[..., None]]:
             target += pixels * channels
 
     return source, stage
+
+
+def _copier(change: Any, lanes: int) -> Any:
+    """For at least so many `lanes`. The last vector overlaps the one before it."""
+
+    def copy(target: Any, start: Any, count: int, flip: int) -> None:
+        for at in range(0, count - lanes, lanes):
+            store(target + at, change(load_lanes(start + at, lanes), flip))
+        store(target + (count - lanes), change(load_lanes(start + (count - lanes), lanes), flip))
+
+    return inline(copy)
 
 
 @inline

@@ -64,8 +64,10 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
         panels = min(shape.block_panels, (shape.columns + columns - 1) // columns - first)
         tiles, height, taller = even_parts(count, rows)
         # Each tile fetches its share of the next panel, so that weights come from memory early.
-        share = 0 if shape.rows_outer else shape.panel_bytes // tiles
-        pace = min(64, (share + shape.steps * shape.segments) // (shape.steps * shape.segments + 1))
+        reach, share, pace, depth = 0, 0, 0, shape.steps * shape.segments
+        if not shape.rows_outer:
+            reach, share = shape.panel_bytes, shape.panel_bytes // tiles
+            pace = min(64, (share + depth) // (depth + 1))
         for outer in range(tiles if shape.rows_outer else panels):
             for inner in range(panels if shape.rows_outer else tiles):
                 tile, index = (outer, inner) if shape.rows_outer else (inner, outer)
@@ -75,7 +77,9 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                 width, at = min(columns, shape.columns - column), row * y_stride + column * itemsize
                 target, stride = y + at, y_stride
                 addend = typed(residual, np.uint8) + (at if address(residual) else 0)
-                if width < columns or ending.activation:
+                # A narrow row may run into this block's later rows, which then overwrite it.
+                room = width * (count - row - tall + 1 if width == shape.y_stride else 1)
+                if room < columns or ending.activation:
                     target, stride = spare, columns * itemsize
                     if address(residual):
                         for i in range(tall):
@@ -84,7 +88,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                 starts = offsets + row if address(offsets) else strided
                 source = x + row * x_stride, starts, segments
                 own_factors = factors + (2 * row if address(factors) else 0)
-                ahead = panel + (shape.panel_bytes + tile * share), pace
+                ahead = panel + (reach + tile * share), pace
                 result = target, stride, addend, itemsize, ending.low, ending.high
                 run_tile(tall, (source, own_factors, panel, ahead, shape, result))
                 if ending.activation:
@@ -92,7 +96,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                     call_routine(
                         ending.activation, *places, tall, width, panel + 4 * SLOPE * columns
                     )
-                elif width < columns:
+                elif room < columns:
                     for i in range(tall):
                         copy_few(y + at + i * y_stride, spare + i * stride, width * itemsize)
 
@@ -126,6 +130,7 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
         if itemsize == 4 and not shape.rows_outer:
             for i in range(count):
                 prefetch(y + i * y_stride)
+            for i in range(count if address(residual) else 0):
                 prefetch(residual + i * y_stride)
         weights = panel + header_bytes
         for segment in range(shape.segments):
