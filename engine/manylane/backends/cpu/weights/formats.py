@@ -19,7 +19,7 @@ from manylane.backends.cpu.isa import Target
 BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
 
 # Rows, vectors, and the share of the peak rate that such a tile gets: with 32 registers, and 16.
-_ROOMY = (6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.95), (8, 1, 0.75)
+_ROOMY = (6, 4, 1.0), (8, 3, 0.98), (8, 2, 0.95), (8, 1, 0.75)
 _TIGHT = (6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)
 _WIDENING = (6, 2, 1.0), (8, 1, 0.75)
 
