@@ -102,7 +102,7 @@ def test_the_fuzzer_does_not_take_a_stray_exception_for_a_refusal(bench):
 def test_the_fuzzer_fails_on_a_bug_in_the_engine(tmp_path):
     (file := tmp_path / "model").write_bytes(onnx_model())
     (tmp_path / "sitecustomize.py").write_text(
-        "from manylane.optimizer import driver\ndriver.fold = lambda graph: graph.missing"
+        "from manylane.optimizer import driver\ndriver.fold = lambda graph, _: graph.missing"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
     result = fuzz("--count=20", file, env=os.environ | {"PYTHONPATH": path})
