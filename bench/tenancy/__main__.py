@@ -11,7 +11,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from bench.tenancy import churn, common, isolation, loading, scheduling
+from bench.tenancy import churn, common, crowd, isolation, loading, scheduling, strict
 
 SCENARIOS = {
     scenario.__name__: (scenario, models.split())
@@ -25,7 +25,8 @@ SCENARIOS = {
         (churn.churn, "small tiny"),
         (loading.loads, "heavy small"),
         (loading.start, "heavy small"),
-        (loading.shapes, "encoder"),
+        (crowd.crowd, ""),
+        (strict.strict, ""),
     ]
 }
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,12 +16,13 @@ from bench.tenancy.common import THREADS, Flood, check_answers, feed, report, se
 
 REQUESTS_PER_SECOND = 200
 IN_FLIGHT = 8
+ROUNDS = 5
 TUNED = "ONNX Runtime, an executor per model, the heavy one niced"
 
 
 async def isolation(arguments):
     """200 small requests a second beside a flood of --heavy, here and in ONNX Runtime."""
-    seconds, latencies, kept = arguments.seconds, {}, {}
+    seconds, latencies, kept = arguments.seconds, defaultdict(list), defaultdict(list)
     async with ml.Runtime(threads=THREADS) as runtime:
         heavy, small = await runtime.load(arguments.heavy), await runtime.load(arguments.small)
         big_input, small_input = feed(heavy), feed(small)
@@ -53,24 +55,23 @@ async def isolation(arguments):
         }
         with niced, own:
             report("Manylane, no flood: p50", np.median(await _paced(request, 1)), "ms")
-            for name, (heavy_call, small_call) in cases.items():
-                alone = await throughput(heavy_call, IN_FLIGHT, seconds / 2)
-                latencies[name], rate = await _contend(heavy_call, small_call, seconds)
-                kept[name] = 100 * rate / alone
-            limit = np.percentile(latencies[TUNED], 99) / 2
-            for name, values in latencies.items():
+            for _ in range(ROUNDS):  # in turns, so that the machine's noise falls on all
+                for name, (heavy_call, small_call) in cases.items():
+                    alone = await throughput(heavy_call, IN_FLIGHT, seconds / 2)
+                    values, rate = await _contend(heavy_call, small_call, seconds)
+                    latencies[name].append(values)
+                    kept[name].append(100 * rate / alone)
+            for name, rounds in latencies.items():
                 ours = name.startswith("Manylane")
-                _report(name, values, at_most=limit if ours else None)
-                report(
-                    "  throughput that the flood keeps",
-                    kept[name],
-                    "%",
-                    at_least=85 if ours else None,
+                _report(
+                    name, rounds, at_most=_median_of(latencies[TUNED], 99) / 2 if ours else None
                 )
+                label, least = "  throughput that the flood keeps", 90 if ours else None
+                report(label, np.median(kept[name]), "%", at_least=least)
             with _busy_python_thread():
                 for name in ("Manylane, two tenants", TUNED):
-                    values, _ = await _contend(*cases[name], seconds / 2)
-                    _report(f"{name}; beside a busy Python thread", values)
+                    rounds = [(await _contend(*cases[name], seconds / 3))[0] for _ in range(ROUNDS)]
+                    _report(f"{name}; beside a busy Python thread", rounds)
     if arguments.plot:
         _plot(latencies, arguments.plot)
 
@@ -116,10 +117,14 @@ def _busy_python_thread():
         thread.join()
 
 
-def _report(name, latencies, at_most=None):
+def _median_of(rounds, percentile):
+    return np.median(np.percentile(rounds, percentile, axis=1))
+
+
+def _report(name, rounds, at_most=None):
     print(f"  {name}")
-    report("  p50", np.median(latencies), "ms")
-    report("  p99", np.percentile(latencies, 99), "ms", at_most=at_most)
+    report("  p50", _median_of(rounds, 50), "ms")
+    report("  p99", _median_of(rounds, 99), "ms", at_most=at_most)
 
 
 def _plot(latencies, file):
@@ -127,8 +132,8 @@ def _plot(latencies, file):
 
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
-    for name, values in latencies.items():
-        label = f"{name}: p99 {np.percentile(values, 99):,.2f} ms"
+    for name, rounds in latencies.items():
+        label, values = f"{name}: p99 {_median_of(rounds, 99):,.2f} ms", np.ravel(rounds)
         axes.plot(sorted(values), np.linspace(0, 100, len(values)), label=label, linewidth=2)
     axes.set(
         title="A small model's latency while a large one floods both cores",

@@ -1,7 +1,6 @@
-"""The time and memory of loads, cold starts and new shapes."""
+"""The time and memory of loads and cold starts."""
 
 import asyncio
-import statistics
 import tempfile
 import time
 
@@ -83,20 +82,3 @@ def first_result(path):
             return {"seconds": seconds, "stall_ms": max(lags), "result_at": time.time()}
 
     return asyncio.run(main())
-
-
-async def shapes(arguments):
-    """What a length that --encoder has not seen costs, over the same length again."""
-    async with ml.Runtime(threads=THREADS) as runtime:
-        net = await runtime.load(arguments.encoder)
-        net.run(feed(net, tokens=100))
-        extras = []
-        for tokens in range(8, 72):
-            inputs, times = feed(net, tokens), []
-            for _ in range(2):
-                begun = time.perf_counter()
-                await net.infer(inputs)
-                times.append((time.perf_counter() - begun) * 1e3)
-            extras.append(times[0] - times[1])
-    report("median extra time", statistics.median(extras), "ms", at_most=3)
-    report("longest", max(extras), "ms")

@@ -1,6 +1,7 @@
 """Shares, cancellation, throughput and the event loop's lag."""
 
 import asyncio
+import itertools
 import os
 import random
 import statistics
@@ -73,19 +74,30 @@ async def cancellation(arguments):
 
 
 async def requests(arguments):
-    """Requests a second of --tiny with 32 in flight, and the cost of one blocking run."""
+    """Requests a second of --tiny, four tenants, 32 in flight; the cost of one blocking run."""
     async with ml.Runtime(threads=THREADS) as runtime:
         net, peer = await runtime.load(arguments.tiny), session(arguments.tiny, 1)
-        inputs = feed(net)
+        inputs, tenants = feed(net), itertools.cycle("abcd")
         check_answers(net, peer, inputs)
-        calls = partial(net.infer, inputs), partial(asyncio.to_thread, peer.run, None, inputs)
-        rounds = [
-            [await throughput(call, 32, arguments.seconds / 6) for call in calls] for _ in range(3)
-        ]
-        ours, theirs = np.median(rounds, axis=0)
+
+        async def rate_and_lag(call):
+            async with Flood(call, 32) as flood:
+                await asyncio.sleep(0.05)
+                async with loop_lags() as lags:
+                    await asyncio.sleep(arguments.seconds / 4)
+            return flood.rate, np.percentile(lags, 99)
+
+        calls = (
+            lambda: net.infer(inputs, tenant=next(tenants)),
+            lambda: asyncio.to_thread(peer.run, None, inputs),
+        )
+        rounds = [[await rate_and_lag(call) for call in calls] for _ in range(5)]
+        (ours, our_lag), (theirs, their_lag) = np.median(rounds, axis=0)
         report("Manylane", ours, "/s")
+        report("  the loop's p99 lag", our_lag, "ms", at_most=1)
         report("ONNX Runtime, asyncio.to_thread", theirs, "/s")
-        report("ratio", ours / theirs, at_least=2)
+        report("  the loop's p99 lag", their_lag, "ms")
+        report("ratio", ours / theirs, at_least=3)
         report("Manylane, run", _median_ms(partial(net.run, inputs), 0.3) * 1e3, "us")
         report("ONNX Runtime, run", _median_ms(partial(peer.run, None, inputs), 0.3) * 1e3, "us")
 

@@ -8,6 +8,9 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Protocol
 
+LAYER_BYTES = 32 << 10
+"""What to `spend` for each layer: about the most that its objects take while it is compiled."""
+
 
 class Watcher(Protocol):
     def checkpoint(self) -> None: ...

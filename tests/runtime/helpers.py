@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from manylane.backends.reference import ReferenceBackend
 from tests.workers.helpers import PATIENCE
 
 FLOAT = TensorProto.FLOAT
@@ -112,6 +113,18 @@ class Gate:
         return task
 
 
+class SlowBackend(ReferenceBackend):
+    """Holds a load at its gate."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = Gate()
+
+    def optimize(self, subgraph):
+        self.gate(None, None)
+        return super().optimize(subgraph)
+
+
 async def start(request):
     task = asyncio.ensure_future(request)
     await asyncio.sleep(0)
@@ -140,9 +153,9 @@ class Recorder:
         return [event for event in self.events if event["event"] == name]
 
 
-def run_program(code):
+def run_program(code, first=""):
     """Runs code in a new process, with these helpers at hand, and gives what it printed."""
-    preamble = "import manylane as ml\nfrom tests.runtime.helpers import *\n"
+    preamble = f"{first}\nimport manylane as ml\nfrom tests.runtime.helpers import *\n"
     process = subprocess.run(
         [sys.executable, "-c", preamble + textwrap.dedent(code)],
         cwd=Path(__file__).parents[2],

@@ -13,21 +13,8 @@ import onnx.parser
 import pytest
 
 import manylane as ml
-from manylane.backends.reference import ReferenceBackend
 from tests.runtime import helpers as h
 from tests.workers.helpers import eventually
-
-
-class SlowBackend(ReferenceBackend):
-    """Holds a load at its gate."""
-
-    def __init__(self):
-        super().__init__()
-        self.gate = h.Gate()
-
-    def optimize(self, subgraph):
-        self.gate(None, None)
-        return super().optimize(subgraph)
 
 
 def test_one_runtime_serves_any_loops_and_threads_and_leaves_no_thread():
@@ -105,7 +92,7 @@ async def test_a_cancelled_block_cancels_its_requests_and_closes():
 
 
 async def test_a_cancelled_load_stops_and_leaves_nothing_behind():
-    log, backend = h.Recorder(), SlowBackend()
+    log, backend = h.Recorder(), h.SlowBackend()
     async with ml.Runtime(logger=log) as runtime:
         loading = await backend.gate.hold(runtime.load(h.linear(), backends=[backend]))
         loading.cancel()
@@ -122,7 +109,7 @@ async def test_a_load_that_is_cancelled_once_it_has_ended_is_undone(runtime):
 
 
 async def test_closing_during_a_replacement_does_not_hang(runtime):
-    backend = SlowBackend()
+    backend = h.SlowBackend()
     backend.gate.opened.set()
     net = await runtime.load(h.linear(), backends=[backend])
     replacing = await h.start(net.replace(h.linear(1)))

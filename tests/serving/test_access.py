@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import manylane as ml
 from manylane.serving.access import configure
 from manylane.serving.refusals import Refusal
+from tests.runtime.helpers import linear
 from tests.serving.helpers import KEYS
 
 
@@ -77,3 +79,14 @@ def test_a_mistake_is_named_and_no_key_is_shown(read, content, cause):
     with pytest.raises(ml.UsageError, match=cause) as caught:
         read(content)
     assert "-key" not in str(caught.value).partition("keys.toml")[2]
+
+
+@pytest.mark.parametrize("strict", ["true", "false"])
+def test_a_tenant_can_be_strict(tmp_path, strict):
+    (file := tmp_path / "keys.toml").write_text(
+        KEYS.replace('"64 MiB"', f'"400 kB"\nstrict = {strict}')
+    )
+    with ml.Runtime() as runtime:
+        configure(runtime, file, 256)
+        with pytest.raises(ml.OverloadedError) if strict == "true" else contextlib.nullcontext():
+            runtime.load_blocking(linear(), tenant="search")

@@ -6,6 +6,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+from manylane.checkpoints import LAYER_BYTES, spend
 from manylane.errors import ModelError
 from manylane.graph import Graph, Layer, Tensor
 from manylane.limits import MAX_LAYERS, MAX_NESTING
@@ -24,6 +25,7 @@ class _Copier:
         self._layer_count += len(graph.layers)
         if self._layer_count > MAX_LAYERS:
             raise ModelError(f"the graph is past the limit of {MAX_LAYERS:,} layers")
+        spend(LAYER_BYTES * len(graph.layers))
         if depth > MAX_NESTING:
             raise ModelError(f"subgraphs are nested past the limit of {MAX_NESTING} levels")
         if not graph.outputs:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from ctypes import addressof
 
+from manylane.errors import OverloadedError
 from manylane.runtime.weights import Block, Weights
 from manylane_workers import Job
 from manylane_workers.rules import state
@@ -23,10 +24,15 @@ class Account(state.Account):
         self.waiting: OrderedDict[Claim, None] = OrderedDict()
         self.loads: dict[object, None] = {}
         """Those that are under way and have memory `aside`. The oldest is first."""
+        self.fixed = 0
+        """The part of `aside` that is the objects of a strict tenant's networks."""
         self._holders: dict[Block, int] = {}
 
     def set_budget(self, budget: int | None) -> None:
         self.given_budget, self.budget = budget, min(budget or NEVER, NEVER)
+
+    def full_of_inputs(self) -> OverloadedError:
+        return OverloadedError(f"the inputs of waiting requests fill the budget of {self.owner}")
 
     def missing_bytes(self, occupant: Occupant) -> int:
         if occupant in self.residents:
@@ -61,6 +67,8 @@ class Occupant(state.Residence):
         self.address, self.account_address = addressof(self), owner.address
         self.moved = moved
         """Told False after each eviction, and True after each return from one."""
+        self.fixed_bytes = 0
+        """Its network's part of `Account.fixed`."""
         self.is_admitted = self.is_awaited = False
 
 
@@ -70,6 +78,8 @@ class Claim(Job):
     occupant: Occupant
     payer: Account
     parked_in: Account | None = None
+    slack_bytes = 0
+    """The part of `extra_bytes` that it could do without."""
 
     @staticmethod
     def bare(occupant: Occupant) -> Claim:

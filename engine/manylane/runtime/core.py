@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -67,7 +68,9 @@ class Core:
         self.versions: set[Version] = set()
         self.is_cut_short = False
         self.refusal: str | None = None
-        self.inherited = False
+        self.is_disowned = False
+        self.get_ident = threading.get_ident
+        """As it was when the threads started. gevent replaces it."""
         self._loaders_left = LOADERS
         self._host: Host | None = None
 
@@ -81,20 +84,21 @@ class Core:
             raise UsageError(self.refusal)
 
     def check_may_enter(self, method: str) -> None:
+        self._check_threads()
         if self.pool.lock._is_owned():
             raise _own_thread(method)
 
     def check_may_block(self, method: str, on_requests: bool = True) -> None:
         self.check_may_enter(method)
         is_ours = self._host is not None and self._host.is_current()
-        if not self.inherited and (is_ours or (on_requests and self.pool.is_interrupting())):
+        if not self.is_disowned and (is_ours or (on_requests and self.pool.is_interrupting())):
             raise _own_thread(method)
 
     def submit_load(
         self, tenant: str, load: Callable[[Errand[T]], T], undo: Callable[[T], object]
     ) -> Errand[T]:
-        self.check_open()
         self.check_may_enter("a load")
+        self.check_open()
         with self.pool.lock:
             self.check_open()
             owner = self.tenant(tenant)
@@ -129,7 +133,8 @@ class Core:
 
     def begin_close(self) -> Latch:
         """Gives a latch that opens when everything has ended. Then call `join`."""
-        if not self.inherited:
+        self._check_threads()
+        if not self.is_disowned:
             with self.pool.lock:
                 self.refusal = "the runtime is closed"
                 self.loads.close()
@@ -140,7 +145,7 @@ class Core:
         return nothing_to_end
 
     def cancel_everything(self) -> None:
-        if not self.inherited:
+        if not self.is_disowned:
             with self.pool.lock:
                 self.is_cut_short = True
                 for job in [*self.pool.jobs.values()]:
@@ -148,8 +153,20 @@ class Core:
 
     def join(self) -> None:
         """Waits the moment that threads need to end, once the latch of `begin_close` is open."""
-        if (host := self._host) is not None and not self.inherited:
+        if (host := self._host) is not None and not self.is_disowned:
             host.join()
+
+    def disown(self, reason: str) -> None:
+        """Gives up on threads that are out of reach."""
+        _started.discard(self)
+        self.is_disowned, self.refusal = True, reason
+
+    def _check_threads(self) -> None:
+        if self._host and threading.get_ident is not self.get_ident and not self.is_disowned:
+            self.disown(
+                "this runtime was started before threading was monkey-patched, as gevent does: "
+                "patch before the first load"
+            )
 
     def _start(self) -> None:
         lives: list[tuple[str, Callable[[], None]]] = [
@@ -160,7 +177,7 @@ class Core:
         ]
         host = Host([(f"manylane {name}", life) for name, life in lives], self._ended)
         try:
-            self._host = host
+            self._host, self.get_ident = host, threading.get_ident
             _started.add(self)
             compilers.allow(self, self.threads)
             host.start()
@@ -243,14 +260,12 @@ def _close_at_exit() -> None:
 
 
 def _disown_after_fork() -> None:
-    for core in _started:
+    for core in list(_started):
         core.pool.disown()
-        core.inherited = True
-        core.refusal = (
+        core.disown(
             "this runtime was started before the process forked, and its threads are not here: "
             "create a runtime in the child, or load nothing until after the fork"
         )
-    _started.clear()
 
 
 atexit.register(_close_at_exit)

@@ -19,7 +19,8 @@ from manylane.vm import Lane, Run
 from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.rules import orders
-from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, PAUSED
+from manylane_workers.rules.ledger import SMALL_BYTES
+from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, NEVER, PAUSED
 
 LEAST_METERED_BYTES = 64 << 10
 
@@ -101,6 +102,10 @@ class Execution(Claim):
             self.core.pool.order(orders.RECRUIT, self)
         return self.core.memory.arenas.start_of(self)
 
+    def budget(self) -> int:
+        """The lower of the two that its working memory counts against."""
+        return min(self.payer.budget, self.core.memory.total.budget)
+
     def put_meter_back(self) -> None:
         meter, self._meter = self._meter, None
         if meter:
@@ -117,31 +122,30 @@ class Execution(Claim):
                 run.begin(body, plan)
             return run.advance(lane, self, until_ns)
         if not self._meter:
-            if self._is_borrowed or not self.is_budgeted():
+            if self._is_borrowed or self.budget() == NEVER:
                 return run.advance(lane, self, until_ns)
             self._meter = Meter.take()
-        self._meter.set_limit(self.extra_bytes - self.copied_bytes)
+        self._meter.set_limit(self.extra_lent - self.copied_bytes)
         finished = self._meter.call(partial(run.advance, lane, self, until_ns), self._grow)
-        needed = 2 * self._meter.used + self.copied_bytes + LEAST_METERED_BYTES
-        if not finished and not self._has_waited and self.extra_bytes > 2 * needed:
-            self.extra_bytes = needed
+        used = self._meter.used
+        if not (finished or self._has_waited) and self.extra_bytes > 4 * used + SMALL_BYTES:
+            self._want(used, used + LEAST_METERED_BYTES)
             self._lease()
         return finished
 
-    def is_budgeted(self) -> bool:
-        return bool(self.payer.given_budget or self.core.memory.total.given_budget)
-
     def _grow(self, array_bytes: int) -> int:
         """Asks for more than is wanted, so as to ask seldom, and seldom to begin again."""
-        self.extra_bytes = wanted = array_bytes + self.copied_bytes
-        most = self.core.memory.most_extra(self)
-        self.extra_bytes = min(wanted + max(wanted // 8, LEAST_METERED_BYTES), most)
+        self._want(array_bytes, max(array_bytes // 8, LEAST_METERED_BYTES))
         try:
             self._lease()
         except NoRoomYet:
-            self.extra_bytes = min(2 * wanted, most)
+            self._want(array_bytes, array_bytes)
             raise
-        return self.extra_bytes - self.copied_bytes
+        return self.extra_lent - self.copied_bytes
+
+    def _want(self, array_bytes: int, slack_bytes: int) -> None:
+        self.extra_bytes = self.copied_bytes + array_bytes + slack_bytes
+        self.slack_bytes = slack_bytes
 
     def _lease(self) -> None:
         if not self.core.memory.provide_in_haste(self, may_move=not self._is_borrowed):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import time
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
 from manylane.checkpoints import WATCHER
 from manylane.errors import OverloadedError
 from manylane.runtime.accounts import Account
+from manylane.runtime.library import Model
 from manylane.runtime.memory import Memory
 from manylane.runtime.meter import Meter
 from manylane_workers import Pool
@@ -17,6 +20,14 @@ T = TypeVar("T")
 
 SLACK_BYTES = 64 << 10
 POLL_SECONDS = 0.005
+WORTH_COLLECTING_BYTES = 4 << 20
+
+
+def fixed_bytes(model: Model) -> int:
+    """About the most that a loaded network takes besides its weights. It cannot be evicted."""
+    executable = model.program.executable
+    metadata = sum(map(len, executable.metadata.values()))
+    return (40 << 10) + (7 << 10) * len(executable.layers) + metadata
 
 
 class Footprint:
@@ -40,6 +51,11 @@ class Footprint:
         token = WATCHER.set(self)
         try:
             return self._meter.call(load, self._make_room) if self._meter else load()
+        except BaseException as error:
+            _clear_frames(error)
+            if self._aside > WORTH_COLLECTING_BYTES:
+                gc.collect(2 if self._owner.strict else 1)  # A half-made graph is full of cycles.
+            raise
         finally:
             WATCHER.reset(token)
             if self._meter:
@@ -59,12 +75,12 @@ class Footprint:
     def _make_room(self, array_bytes: int) -> int:
         """Gives the limit for arrays."""
         owner, needed = self._owner, self._spent + array_bytes
-        budget = min(each.budget for each in self._accounts)
+        poorest = min(self._accounts, key=lambda each: each.budget - each.fixed)
+        budget = poorest.budget - poorest.fixed
         if owner.strict and needed > budget:
-            poorest = min(self._accounts, key=lambda each: each.budget)
             raise OverloadedError(
-                f"loading the model needs at least {needed:,} bytes, "
-                f"but the memory_budget of {poorest.owner} is {budget:,} bytes"
+                f"loading the model needs at least {needed + poorest.fixed:,} bytes, "
+                f"but the memory_budget of {poorest.owner} is {poorest.budget:,} bytes"
             )
         aside = max(needed, min(needed + SLACK_BYTES, budget))
         with self._pool.lock:
@@ -79,7 +95,18 @@ class Footprint:
 
     def _may_go_on(self, account: Account) -> bool:
         if account.strict:
-            return self._memory.enforce(account, with_extra=True)
+            is_stuck = account.waiting and not account.leases
+            has_room = self._memory.enforce(account, with_extra=True)
+            if is_stuck and not has_room and not account.leases:
+                raise account.full_of_inputs()
+            return has_room
         with self._pool.lock:
             busy = account.pinned + account.lent + account.extra + account.aside
             return busy <= account.budget or next(iter(account.loads)) is self
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Whoever keeps the error must not keep the model with it."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -11,7 +11,7 @@ from manylane.faults import reported
 from manylane.profiling.records import NetworkLabel
 from manylane.runtime.accounts import Occupant
 from manylane.runtime.core import Core
-from manylane.runtime.footprint import Footprint
+from manylane.runtime.footprint import Footprint, fixed_bytes
 from manylane.runtime.meter import prepare_meters
 from manylane.runtime.options import Properties
 from manylane.runtime.version import Identity, Version
@@ -61,6 +61,8 @@ def _load(
             identity = Identity(NetworkLabel(name, owner.name), owner, profiler)
         moved = partial(_report_move, core, identity, weights.nbytes)
         occupant = Occupant(identity.label.name, weights, owner.account, moved)
+        if owner.account.strict:
+            occupant.fixed_bytes = fixed_bytes(model)
         core.memory.admit(occupant)
     except BaseException:
         core.library.close(model, weights)

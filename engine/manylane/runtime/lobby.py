@@ -105,11 +105,9 @@ class Lobby:
                 short = self._memory.provide(claim)
             if short and short.strict and not (short.leases or short.loads or short.barred):
                 # The runs that have just ended may have been what was in the way.
-                if self._memory.provide(claim) is short and not short.leases:
-                    raise OverloadedError(
-                        f"the inputs of waiting requests fill the memory_budget of {short.owner}"
-                    )
-                return self._serve(claim)
+                blocked, short = short, self._memory.provide(claim)
+                if short is blocked and not short.leases and short.aside > short.fixed:
+                    raise short.full_of_inputs()
         except Exception as error:
             short = None
             if claim.address:

@@ -58,8 +58,10 @@ class Memory:
             if self.provide(claim) is not None and not occupant.resident:
                 self.store.evict(occupant.weights)
                 occupant.moved(False)
-            occupant.is_admitted = True
-            self._pool.order(orders.TAKE_BACK, claim)
+            with self._pool.lock:
+                occupant.is_admitted = True
+                self._count_fixed(occupant.owner, occupant.fixed_bytes)
+                self._pool.order(orders.TAKE_BACK, claim)
 
     def remove(self, occupant: Occupant) -> None:
         """Forgets a load that has no runs, and gives idle working memory back to the system."""
@@ -67,6 +69,7 @@ class Memory:
             if occupant.resident:
                 self._uncount(occupant)
             occupant.resident = occupant.is_admitted = False
+            self._count_fixed(occupant.owner, -occupant.fixed_bytes)
             self.arenas.drop(bool)
 
     def enforce(self, account: Account, with_extra: bool) -> bool:
@@ -82,14 +85,13 @@ class Memory:
                     return False
                 self._evict(freed)
 
-    def most_extra(self, claim: Claim) -> int:
-        """How much a claim could have besides weights and arena. Refuses one that needs more."""
-        most, is_strict = NEVER, claim.payer.strict
+    def spare_bytes(self, claim: Claim) -> int:
+        """How much more a strict tenant's claim could have. Refuses any that cannot fit alone."""
+        spare, is_strict = NEVER, claim.payer.strict
         for account in self._accounts(claim):
             weights = claim.occupant.weights.nbytes * self._holds(account, claim)
-            working = (claim.arena_bytes + claim.extra_bytes * is_strict) * self._pays(
-                account, claim
-            )
+            extra = (claim.extra_bytes - claim.slack_bytes + account.fixed) * is_strict
+            working = (claim.arena_bytes + extra) * self._pays(account, claim)
             if weights + working > account.budget:
                 raise OverloadedError(
                     f"network {claim.occupant.name!r} needs {weights + working:,} bytes "
@@ -97,13 +99,16 @@ class Memory:
                     f"but the memory_budget of {account.owner} is {account.budget:,} bytes"
                 )
             if is_strict and self._pays(account, claim):
-                most = min(most, account.budget - weights - claim.arena_bytes)
-        return most
+                spare = min(
+                    spare, account.budget - weights - working - account.aside + account.fixed
+                )
+        return max(spare, 0)
 
     def _provide(self, claim: Claim, allowance: int) -> Account | None:
         """It moves at most `allowance` bytes of weights."""
         occupant, claim.may_overdraw = claim.occupant, False
-        self.most_extra(claim)
+        if (cut := claim.slack_bytes - self.spare_bytes(claim)) > 0:
+            claim.extra_bytes, claim.slack_bytes = claim.extra_bytes - cut, claim.slack_bytes - cut
         if not occupant.resident and (allowance := allowance - occupant.weights.nbytes) < 0:
             return self.total
         while True:
@@ -175,6 +180,10 @@ class Memory:
     def _count(self, occupant: Occupant) -> None:
         occupant.own_bytes = occupant.owner.add(occupant)
         occupant.total_bytes = self.total.add(occupant)
+
+    def _count_fixed(self, account: Account, nbytes: int) -> None:
+        account.fixed += nbytes
+        account.aside += nbytes
 
     def _uncount(self, occupant: Occupant) -> None:
         occupant.owner.remove(occupant)

@@ -90,19 +90,18 @@ class Meter:
     def call(self, work: Callable[[], T], ask: Callable[[int], int]) -> T:
         """Does the work, counting. Past the limit, `ask` is told the total and gives a new limit.
 
-        If `ask` raises, the allocation fails, and its exception comes out of here in the end. It is
-        called from C, which would swallow a Ctrl-C, so this is not for the main thread.
+        If `ask` raises, the allocation fails, and if the work then does, it is with that exception.
+        `ask` is called from C, which would swallow a Ctrl-C, so this is not for the main thread.
         """
         self._asker = threading.get_ident(), ask
         try:
             return copy_context().run(self._call_counting, work)
+        except Exception:
+            if self._refusal is None:
+                raise
+            raise self._refusal from None
         finally:
-            self._asker = None
-            if self._refusal is not None:
-                try:
-                    raise self._refusal from None
-                finally:
-                    self._refusal = None
+            self._asker = self._refusal = None
 
     def _call_counting(self, work: Callable[[], T]) -> T:
         self._set_handler(self._capsule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import copy_context
@@ -122,7 +123,7 @@ class Network:
         timeout: float | None = None,
     ) -> Outputs:
         """`infer`, blocking. It starts on the calling thread when one of the slots is free."""
-        if self._line is not None and self._line and self._core.pool.is_interrupting():
+        if self._line and self._core.pool.is_interrupting():
             self._core.check_may_block("run")
         request, pool = Request(), self._core.pool
         try:
@@ -151,9 +152,9 @@ class Network:
         await self._switch(await self._begin_replace(source).outcome(), ticket).gone.wait()
 
     def replace_blocking(self, source: Any) -> None:
-        self._core.check_may_block("replace_blocking")
+        self._core.check_may_block("replace_blocking", self._identity.owner.account.strict)
         ticket = next(self._tickets)
-        self._switch(self._begin_replace(source).outcome_blocking(), ticket).gone.wait_blocking()
+        self._await_drain(self._switch(self._begin_replace(source).outcome_blocking(), ticket))
 
     async def unload(self) -> None:
         """Refuses new requests, lets those in flight finish, and frees the network's memory."""
@@ -162,9 +163,9 @@ class Network:
             await version.gone.wait()
 
     def unload_blocking(self) -> None:
-        self._core.check_may_block("unload_blocking")
+        self._core.check_may_block("unload_blocking", on_requests=False)
         for version in self._begin_unload():
-            version.gone.wait_blocking()
+            self._await_drain(version)
 
     def __repr__(self) -> str:
         state = ", unloaded" if self._version.drained else ""
@@ -176,9 +177,9 @@ class Network:
         """From here on the request counts, and its version waits for it."""
         core, now = self._core, monotonic_ns()
         pool = core.pool
-        if core.refusal or pool.lock._is_owned():
-            core.check_open()
+        if core.refusal or pool.lock._is_owned() or threading.get_ident is not core.get_ident:
             core.check_may_enter("a request")
+            core.check_open()
         if type(priority) is not Priority:
             raise UsageError(f"priority must be Priority.LOW, MEDIUM or HIGH, not {priority!r}")
         deadline_ns = NEVER if timeout is None else now + int(check_timeout(timeout) * 1e9)
@@ -273,10 +274,15 @@ class Network:
                 self._core.retire(version if outgoing is self._version else outgoing)
             return outgoing
 
+    def _await_drain(self, version: Version) -> None:
+        """A signal handler does not wait for requests, which may be waiting for its thread."""
+        if not (version.requests and self._core.pool.is_interrupting()):
+            version.gone.wait_blocking()
+
     def _begin_unload(self) -> list[Version]:
         """Gives the versions to wait for: the current one, and any that are still draining."""
         core = self._core
-        if core.inherited:
+        if core.is_disowned:
             core.check_open()
         with core.pool.lock:
             core.retire(self._version, is_unloaded=True)

@@ -21,12 +21,13 @@ from manylane.runtime.options import Priority
 from manylane.runtime.outputs import Outputs
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.pool import Deadlock
-from manylane_workers.rules.state import FAILED, NEW, RUNNING, TIMED_OUT
+from manylane_workers.rules.state import FAILED, NEVER, NEW, RUNNING, TIMED_OUT
 
 MOST_PLAN_BYTES = 2 << 20
 """A plan takes about a millisecond for each megabyte. A larger one is left to a worker."""
-MOST_AHEAD_BYTES = 32 << 20
-"""What a tenant's waiting requests may hold in plans and unwritten outputs."""
+MOST_PLANS_AHEAD_BYTES = 32 << 20
+MOST_OUTPUTS_AHEAD_BYTES = 1 << 30
+"""What a tenant's waiting requests may hold. Outputs take no pages until they are written."""
 MOST_WRAPPED_BYTES = 1 << 10
 
 
@@ -50,41 +51,30 @@ class Request(Execution):
 
         With `detach`, the caller may change its arrays afterwards.
         """
-        program, values, plan = self.model.program, self.values, None
-        body, is_budgeted = (
-            program.body,
-            self.payer.given_budget or self.core.memory.total.given_budget,
-        )
+        body, plan, budget = self.model.program.body, None, self.budget()
         if type(body) is LinkedSegment and body.plan_bytes <= MOST_PLAN_BYTES:
             run = self.new_run()
-            self.size_for(plan := run.plan_for(body, values))
+            self.size_for(plan := run.plan_for(body, self.values))
             self.unbilled_ns = self.ahead_ns = run.planning_ns
             self.expected_ns = plan.expected_ns
-        elif is_budgeted:
-            self.may_borrow = False
-        if is_budgeted or self.occupant.owner.given_budget:
-            self.core.memory.most_extra(self)
-            if not self.occupant.resident:
-                self.may_borrow = False
-        for index, value in enumerate(values):
-            if type(value) is np.ndarray and (dtype := value.dtype).isnative:
-                if not detach and (flags := value.flags).c_contiguous and flags.aligned:
-                    continue
-                if value.nbytes < SHARED_BYTES and not (dtype.hasobject or self.payer.strict):
-                    values[index] = np.ndarray(value.shape, dtype, value.tobytes())
-                    continue
-            values[index] = self._usable(value, detach)
-        if plan is None or not is_alone:
+        if budget != NEVER or self.occupant.owner.given_budget:
+            self.core.memory.spare_bytes(self)
+            self.may_borrow = self.occupant.resident and (plan is not None or budget == NEVER)
+        self._take_inputs(detach)
+        if plan is None or not is_alone or type(body) is not LinkedSegment:
             return
-        held_bytes = plan.output_bytes + (body.plan_bytes if run.planning_ns else 0)  # type: ignore[union-attr]
+        ahead = len(self.pending) - 1
         if (
-            (len(self.pending) - 1) * held_bytes <= MOST_AHEAD_BYTES
-            and (plan.output_bytes <= MOST_WRAPPED_BYTES or not program.wrappers)
+            ahead * plan.output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
+            and not (
+                run.planning_ns
+                and ahead * body.plan_bytes > min(MOST_PLANS_AHEAD_BYTES, budget // 16)
+            )
+            and (plan.output_bytes <= MOST_WRAPPED_BYTES or not self.model.program.wrappers)
             and not (self.out and any(map(obstacle, self.out.values())))
-            and not (self.payer.strict and plan.output_bytes > SHARED_BYTES)
         ):
-            self.run, self.task = run, run.begin(body, plan)  # type: ignore[arg-type]
-            self.step, self.parallel = body.step, plan.parallel and self.core.threads > 1  # type: ignore[union-attr]
+            self.run, self.task, self.step = run, run.begin(body, plan), body.step
+            self.parallel = plan.parallel and self.core.threads > 1
 
     def is_waiting_to_start(self) -> bool:
         return not self.started_ns and self.state != RUNNING
@@ -119,24 +109,29 @@ class Request(Execution):
         times_ns = queue_ns, self.active_ns - self.planning_ns + ahead_ns, self.cpu_ns
         return Outputs(self.model.ports.positions, outputs, times_ns)
 
-    def _usable(self, value: Any, detach: bool) -> Any:
-        start_ns = thread_time_ns()
-        usable = self.core.copies.usable(
-            value, detach, self._reserve if self.payer.strict else None
-        )
-        self.unbilled_ns += thread_time_ns() - start_ns
-        return usable
+    def _take_inputs(self, detach: bool) -> None:
+        values, reserve = self.values, self._reserve if self.payer.strict else None
+        for index, value in enumerate(values):
+            if type(value) is np.ndarray and (dtype := value.dtype).isnative:  # Two short cuts.
+                if not detach and (flags := value.flags).c_contiguous and flags.aligned:
+                    continue
+                if value.nbytes < SHARED_BYTES and not (dtype.hasobject or reserve):
+                    values[index] = np.ndarray(value.shape, dtype, value.tobytes())
+                    continue
+            start_ns = thread_time_ns()
+            values[index] = self.core.copies.usable(value, detach, reserve)
+            self.unbilled_ns += thread_time_ns() - start_ns
 
     def _reserve(self, nbytes: int) -> object:
         """A copy cannot wait for room, since its original may change. It is counted or refused."""
         payer, token = self.payer, _Reservation()
         with self.core.pool.lock:
-            room = self.core.memory.most_extra(self) - self.extra_bytes - payer.aside
+            room = self.core.memory.spare_bytes(self)
             if nbytes > room:
                 raise OverloadedError(
                     f"network {self.occupant.name!r}: a copy of an input needs {nbytes:,} bytes, "
                     f"but the memory_budget of {payer.owner} is {payer.budget:,} bytes, "
-                    f"which leaves {max(room, 0):,}"
+                    f"which leaves {room:,}"
                 )
             weakref.finalize(token, _release, payer, nbytes).atexit = False
             payer.aside += nbytes
@@ -177,7 +172,7 @@ class Request(Execution):
             latency_ns = self.ended_ns - self.submitted_ns
             tally.latencies_ns.append(latency_ns)
             identity.tally.latencies_ns.append(latency_ns)
-            if self.step and run and (plan := run.plan):
+            if run and (plan := run.plan):
                 # One run that was interrupted, or found the caches cold, says little of the next.
                 plan.expected_ns = min(
                     self.cpu_ns - self.ahead_ns, plan.expected_ns * 5 // 4 + 1000

@@ -88,7 +88,10 @@ class Runtime:
         memory_budget: int | _Omitted | None = _UNCHANGED,
         strict: bool | None = None,
     ) -> None:
-        """Changes what is given, at once, and leaves the rest. `memory_budget=None` lifts it."""
+        """Changes what is given, at once, and leaves the rest. `memory_budget=None` lifts it.
+
+        A `strict` tenant is refused what would pass its budget even alone, all memory counted.
+        """
         core = self._core
         core.check_open()
         options.check_name("a tenant's name", name)
@@ -135,7 +138,7 @@ class Runtime:
 
     def statistics(self) -> Statistics:
         core = self._core
-        if core.inherited:
+        if core.is_disowned:
             core.check_open()
         memory = core.memory
         tenants = {name: _of_tenant(tenant) for name, tenant in core.tenants.copy().items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, NodeProto
 
+from manylane.checkpoints import LAYER_BYTES, spend
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.onnx.catalogue import (
     OLDEST_OPSET,
@@ -25,7 +26,7 @@ from manylane.operators.signature import TYPE_ATTRIBUTES, unsupported_attributes
 
 def survey(nodes: Iterable[NodeProto], opsets: Opsets, functions: Functions) -> None:
     surveyor = _Surveyor(functions)
-    surveyor.count(nodes, opsets, depth=0)
+    spend(LAYER_BYTES * surveyor.count(nodes, opsets, depth=0))
     if surveyor.missing:
         raise UnsupportedError(f"Manylane does not support: {'; '.join(sorted(surveyor.missing))}")
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from manylane.checkpoints import LAYER_BYTES, spend
 from manylane.errors import ModelError, UnsupportedError, UsageError
 from manylane.faults import blame
 from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation
@@ -127,6 +128,7 @@ class Translator:
             self._work += 1 + len(operation.inputs + operation.outputs) // _OPERANDS_PER_LAYER
             if self._work > MAX_LAYERS:
                 raise ModelError(f"the model is past the limit of {MAX_LAYERS:,} layers")
+            spend(LAYER_BYTES)
             try:
                 _translate(frame, operation)
             except (UnsupportedError, Unknown) as error:
