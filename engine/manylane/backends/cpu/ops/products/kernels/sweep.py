@@ -59,6 +59,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
         for i in range(rows):
             strided[i] = i * x_stride
         segments = segments if address(segments) else strided
+        offsets, listed = (offsets, 1) if address(offsets) else (strided, 0)
         itemsize = ending.itemsize if is_integer else 4
         first, y_stride = block * shape.block_panels, shape.y_stride * itemsize
         panels = min(shape.block_panels, (shape.columns + columns - 1) // columns - first)
@@ -85,8 +86,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                         for i in range(tall):
                             copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
                         addend = spare
-                starts = offsets + row if address(offsets) else strided
-                source = x + row * x_stride, starts, segments
+                source = x + row * x_stride, offsets + row * listed, segments
                 own_factors = factors + (2 * row if address(factors) else 0)
                 ahead = panel + (reach + tile * share), pace
                 result = target, stride, addend, itemsize, ending.low, ending.high
