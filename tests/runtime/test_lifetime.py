@@ -164,10 +164,13 @@ async def test_random_cancellations_timeouts_replacements_unloads_and_evictions(
     assert all(end.tenants[name].completed and end.tenants[name].cancelled for name in "abc")
 
 
-def run_until_ctrl_c(net, inputs, seconds):
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+def run_until_ctrl_c(net, inputs, seconds, error=KeyboardInterrupt):
+    def interrupt(*_):
+        raise error
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(error):
             signal.setitimer(signal.ITIMER_REAL, seconds)
             while True:
                 net.run(inputs)
@@ -184,8 +187,8 @@ def test_ctrl_c_at_any_moment_ends_a_blocking_run_and_leaks_nothing(async_enable
     run_until_ctrl_c(endless, h.ENDLESS, 0.02)
     net = runtime.load_blocking(h.softmaxes(), async_enabled=async_enabled)
     expected = net.run(x)[0].tobytes()
-    for _ in range(1000):
-        run_until_ctrl_c(net, x, (1 + rng.random()) / 10_000)
+    for error in 500 * [KeyboardInterrupt, ml.UsageError]:  # A handler may raise anything.
+        run_until_ctrl_c(net, x, (1 + rng.random()) / 10_000, error)
         assert net.run(x, timeout=h.PATIENCE)[0].tobytes() == expected
         statistics = runtime.statistics()
         assert statistics.networks[1].pending == statistics.tenants["default"].pending == 0

@@ -29,7 +29,7 @@ class Quick(Job):
     def __init__(self, pool, tenant, priority=1, timeout=None, log=None):
         now = time.monotonic_ns()
         deadline = NEVER if timeout is None else now + int(timeout * 1e9)
-        self.describe(tenant.queue_addresses[priority], 0, 0, now, deadline, NEVER)
+        super().__init__(tenant.queue_addresses[priority], 0, 0, now, deadline, NEVER)
         self.pool, self.tenant, self.finishes, self.threads = pool, tenant, 0, []
         self.log = [] if log is None else log
         with pool.lock:

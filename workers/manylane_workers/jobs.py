@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections import deque
 from ctypes import addressof
 from time import monotonic_ns
@@ -11,10 +10,10 @@ from typing import Any
 from manylane_workers.rules import state
 from manylane_workers.rules.policy import PRIORITIES
 
-_FIRST_FIELDS = struct.Struct("6q")
-
 
 class Tenant(state.Tenant):
+    __slots__ = ("name", "pending", "queue_addresses", "queues", "weight")
+
     def __init__(self, name: str, weight: float = 1) -> None:
         self.name, self.weight, self.stride = name, weight, 1 / weight
         self.pending: dict[Job, None] = {}
@@ -28,30 +27,27 @@ class Tenant(state.Tenant):
 class Job(state.Job):
     """Its maker sets the record's first fields, and says how to `advance` and `finish`.
 
-    The defaults below are the class's, since most jobs never change them.
+    Each request pays for each attribute. So those that all jobs set are slots, and the others are
+    defaults of the class, which most jobs never change.
     """
 
-    address = 0
-    """Its own, once the pool has accepted it."""
+    __slots__ = ("address", "is_over", "outbox", "pending", "waiter")
+    address: int
     pending: dict[Job, None]
     """Where it is listed until it is over."""
+    is_over: bool
+    """It has ended and been finished, and the pool will not touch it again."""
+    outbox: deque[Job] | None
+    """Where it goes once it is over, if a task waits for it."""
+    waiter: Any
     is_held = False
     """Whether it is left to its maker to submit or stop, and its caller only waits."""
     may_borrow = True
     """Whether a blocking caller may advance it on its own thread, where signals can interrupt."""
     is_nested = False
     """Whether its caller is inside another job, which keeps all that it holds meanwhile."""
-    is_over = False
-    """It has ended and been finished, and the pool will not touch it again."""
     error: BaseException | None = None
     """What it has failed with, if Python knows."""
-    outbox: deque[Job] | None = None
-    """Where it goes once it is over, if a task waits for it."""
-    waiter: Any = None
-
-    def describe(self, *first_fields: int) -> None:
-        """Sets the record's first six fields, five times quicker than one by one."""
-        _FIRST_FIELDS.pack_into(self, 0, *first_fields)
 
     def advance(self, lane: Any, until_ns: int, borrowed: bool) -> int:
         """Works until it has finished, its lane is paused, or `until_ns`, and says which.

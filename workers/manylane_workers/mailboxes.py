@@ -13,7 +13,7 @@ from typing import Any
 
 from manylane_workers.bells import PipeBell
 from manylane_workers.jobs import Job
-from manylane_workers.waiting import resolve, resolved_within
+from manylane_workers.waiting import resolved_within
 
 WAKES_PER_ROUND = 8
 """Tasks that go on in one round of a loop keep its timers and sockets waiting."""
@@ -26,6 +26,7 @@ class Mailbox:
 
     def __init__(self, home: Any, bell: PipeBell, collect: Callable[[int], None]) -> None:
         self.home, self.bell, self._collect = weakref.ref(home), bell, collect
+        self.bell_address = bell.address
         self.over: deque[Job] = deque()
         self.is_closing = False
         """Set before the bell's last ring."""
@@ -54,9 +55,11 @@ class AsyncioMailbox(Mailbox):
         return future if seconds is None else resolved_within(future, seconds)
 
     def deliver(self, bell_address: int = 0) -> None:
-        self._collect(bell_address)
-        if self.over and not self._has_more:
-            self._wake_some()
+        try:
+            self._collect(bell_address)
+        finally:
+            if self.over and not self._has_more:
+                self._wake_some()
         if self.is_closing:
             asyncio.get_running_loop().remove_reader(self.bell.read_end)
 
@@ -67,8 +70,8 @@ class AsyncioMailbox(Mailbox):
         over, now = self.over, monotonic_ns()
         most, self._round_ns = max(WAKES_PER_ROUND, (now - self._round_ns) // NS_PER_WAKE), now
         for _ in range(min(most, len(over))):
-            if future := over.popleft().waiter:
-                resolve(future)
+            if (future := over.popleft().waiter) and not future.done():
+                future.set_result(None)
         self._has_more = bool(over)
         if over:
             asyncio.get_running_loop().call_soon(self._wake_some)

@@ -50,6 +50,16 @@ def _unpowered(order: int, board: int, subject: int, value: int) -> int:
     return 0
 
 
+def _finish_again(job: Job, error: Exception) -> Exception | None:
+    """An error that recurs is the job's. Any other was a signal handler's, and is given back."""
+    try:
+        job.finish()
+    except Exception:
+        job.error = error
+        return None
+    return error
+
+
 class Pool:
     """Some thread must call `work` for each slot. They begin when `power` has been called."""
 
@@ -99,13 +109,14 @@ class Pool:
     def accept(self, job: Job, pending: dict[Job, None]) -> None:
         """With `lock`. The caller must then `run` the job, `submit` it, or `give_up` on it."""
         address, thread = addressof(job), threading.get_ident()
-        job.address, job.pending, self.jobs[address], self._unsent[job] = (
+        job.address, job.pending, job.is_over, job.outbox, job.waiter = (
             address,
             pending,
-            job,
-            thread,
+            False,
+            None,
+            None,
         )
-        pending[job] = None
+        self.jobs[address], self._unsent[job], pending[job] = job, thread, None
 
     async def run(self, job: Job) -> None:
         """Has the job run. If cancelled, it stops the job and waits until it has stopped."""
@@ -114,7 +125,7 @@ class Pool:
         if mailbox is None or mailbox.home() is not home:
             mailbox = self._open_mailbox(home)
         try:
-            job.bell_address, job.outbox = mailbox.bell.address, mailbox.over
+            job.bell_address, job.outbox = mailbox.bell_address, mailbox.over
             if job.is_held:
                 pass
             elif len(self.jobs) > 1 or mailbox.over:
@@ -176,7 +187,7 @@ class Pool:
 
     def give_up(self, job: Job, error: BaseException) -> bool:
         """Ends a job whose caller has met `error`. True if that came before it was sent."""
-        if not job.address or job.is_over:
+        if addressof(job) not in self.jobs:
             return False
         if job not in self._unsent or job.state != NEW:
             self.order(orders.STOP, job, STOPPED)
@@ -189,21 +200,22 @@ class Pool:
         """Finishes the jobs that have ended."""
         board, jobs = self.board, self.jobs
         with self.lock:
-            for is_second_pass in (False, True):  # The first takes what Ctrl-C has left over.
-                if is_second_pass:
-                    self._quickly(COLLECT, self._board, heard_bell, 0)
-                while address := board.collected_address:
-                    job = jobs[address]
-                    try:
-                        job.finish()
-                    except Exception as error:
-                        job.error = error
-                    if job in self._unsent:
-                        del self._unsent[job]
-                    board.collected_address, job.is_over = job.next_address, True
-                    del jobs[address], job.pending[job]
-                    if job.outbox is not None:
-                        job.outbox.append(job)
+            address, interruption = self._quickly(COLLECT, self._board, heard_bell, 0), None
+            while address:
+                job = jobs[address]
+                try:
+                    job.finish()
+                except Exception as error:
+                    interruption = _finish_again(job, error)
+                if job in self._unsent:
+                    del self._unsent[job]
+                del jobs[address], job.pending[job]
+                board.collected_address = address = job.next_address
+                job.is_over = True
+                if job.outbox is not None:
+                    job.outbox.append(job)
+        if interruption:
+            raise interruption
 
     def is_interrupting(self) -> bool:
         """Whether the caller is a signal handler or a callback, inside work that others await."""

@@ -26,15 +26,12 @@ class Latch:
         self._wakers: list[Callable[[], object]] = []
 
     def open(self) -> None:
-        """Never blocks, and never runs a waiter's code."""
+        """Never blocks, and never runs a waiter's code. If it is interrupted, call it again."""
         self.is_open = True
-        while self._wakers:
-            try:
-                wake = self._wakers.pop()
-            except IndexError:  # Another thread is opening it too.
-                return
-            with suppress(RuntimeError):  # The waiter's loop has closed.
+        for wake in self._wakers[:]:
+            with suppress(RuntimeError):  # It has been woken already, or its loop has closed.
                 wake()
+        self._wakers.clear()
 
     def wait_blocking(self, timeout: float | None = None) -> bool:
         """Says whether the latch has opened."""

@@ -16,6 +16,17 @@ from manylane_workers.rules.state import NEVER
 class Account(state.Account):
     """The memory of a tenant or of the runtime. Each block of weights is counted once."""
 
+    __slots__ = (
+        "_holders",
+        "address",
+        "fixed",
+        "given_budget",
+        "loads",
+        "owner",
+        "residents",
+        "waiting",
+    )
+
     def __init__(self, owner: str, budget: int | None = None) -> None:
         self.owner, self.address = owner, addressof(self)
         self.set_budget(budget)
@@ -60,6 +71,17 @@ class Account(state.Account):
 class Occupant(state.Residence):
     """A load's weights, as the budgets see them."""
 
+    __slots__ = (
+        "address",
+        "fixed_bytes",
+        "is_admitted",
+        "is_awaited",
+        "moved",
+        "name",
+        "owner",
+        "weights",
+    )
+
     def __init__(
         self, name: str, weights: Weights, owner: Account, moved: Callable[[bool], None]
     ) -> None:
@@ -75,6 +97,7 @@ class Occupant(state.Residence):
 class Claim(Job):
     """A job that needs an occupant resident, and memory that `payer` is charged for."""
 
+    __slots__ = ("occupant", "payer")
     occupant: Occupant
     payer: Account
     parked_in: Account | None = None
@@ -85,5 +108,5 @@ class Claim(Job):
     def bare(occupant: Occupant) -> Claim:
         """One for the weights alone. It is never run, and no pool accepts it."""
         claim = Claim(0, occupant.owner.address, occupant.address)
-        claim.occupant, claim.payer = occupant, occupant.owner
+        claim.address, claim.occupant, claim.payer = 0, occupant, occupant.owner
         return claim

@@ -44,7 +44,7 @@ class Batch(Execution):
         self.tenant, self.payer, self.occupant = first.tenant, first.payer, first.occupant
         self.members: dict[Request, None] = {}
         """Those that have not ended."""
-        self._key, self.values = key, []
+        self._key, self.values, self.run, self.outputs = key, [], None, None
         self._rows: dict[Request, list[Array]] = {}
         """The inputs of those that it has started with, and later their outputs."""
 

@@ -55,7 +55,7 @@ class Core:
     def __init__(
         self, threads: int, memory_budget: int | None, logger: Any, network_cache: Path | None
     ) -> None:
-        total = Account("the runtime", memory_budget)
+        self.total = total = Account("the runtime", memory_budget)
         self.threads, self.pool, self.keeper = threads, Pool(threads, total), Keeper()
         self.memory = Memory(total, self.pool, threads)
         self.lobby = Lobby(self.memory, self.pool, self.keeper)
@@ -233,8 +233,7 @@ class Core:
         for begin_unload in [*self.networks.values()]:
             begin_unload()
         for version in [*self.versions]:
-            if not version.drained:  # A replacement that was loaded and never switched to.
-                self.retire(version)
+            self.retire(version)  # It may be a replacement that was never switched to.
             version.gone.wait_blocking()
         self.pool.close()
         self.keeper.close()

@@ -20,7 +20,7 @@ from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.rules import orders
 from manylane_workers.rules.ledger import SMALL_BYTES
-from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, NEVER, PAUSED
+from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, PAUSED
 
 LEAST_METERED_BYTES = 64 << 10
 
@@ -36,15 +36,16 @@ class Execution(Claim):
     finds no memory at hand for it.
     """
 
+    __slots__ = ("core", "model", "outputs", "run", "tenant", "values", "version")
     core: Core
     version: Version
     model: Model
     tenant: TenantState
     values: list[Value]
+    run: Run | None
+    outputs: list[Value] | None
     out: dict[int, Array] | None = None
     """The caller's arrays, by output position."""
-    run: Run | None = None
-    outputs: list[Value] | None = None
     stretch_rows: Array | None = None
     """What `stretches` points to, if the run is timed."""
     copied_bytes = 0
@@ -61,11 +62,9 @@ class Execution(Claim):
         out = self.out and {at: np.asarray(x) for at, x in self.out.items() if not obstacle(x)}
         return Run(self.model.program, self.values, out, self.stretch_rows is not None)
 
-    def size_for(self, plan: Plan) -> None:
-        self.arena_bytes = arena_size(plan.arena_bytes)
-        self.extra_bytes = plan.output_bytes + self.copied_bytes
-        if self.out:
-            self.extra_bytes -= sum(x.nbytes for x in self.out.values() if not obstacle(x))
+    def extra_for(self, plan: Plan) -> int:
+        written_in_place = [x.nbytes for x in (self.out or {}).values() if not obstacle(x)]
+        return plan.output_bytes - sum(written_in_place) + self.copied_bytes
 
     def advance(self, lane: Lane, until_ns: int, borrowed: bool) -> int:
         self._is_borrowed = borrowed
@@ -102,10 +101,6 @@ class Execution(Claim):
             self.core.pool.order(orders.RECRUIT, self)
         return self.core.memory.arenas.start_of(self)
 
-    def budget(self) -> int:
-        """The lower of the two that its working memory counts against."""
-        return min(self.payer.budget, self.core.memory.total.budget)
-
     def put_meter_back(self) -> None:
         meter, self._meter = self._meter, None
         if meter:
@@ -117,12 +112,16 @@ class Execution(Claim):
         body = self.model.program.body
         if isinstance(body, LinkedSegment):
             if run.plan is None:
-                self.size_for(plan := run.plan_for(body, self.values))
+                plan = run.plan_for(body, self.values)
+                self.arena_bytes, self.extra_bytes = (
+                    arena_size(plan.arena_bytes),
+                    self.extra_for(plan),
+                )
                 self._lease()
                 run.begin(body, plan)
             return run.advance(lane, self, until_ns)
         if not self._meter:
-            if self._is_borrowed or self.budget() == NEVER:
+            if self._is_borrowed or not (self.payer.given_budget or self.core.total.given_budget):
                 return run.advance(lane, self, until_ns)
             self._meter = Meter.take()
         self._meter.set_limit(self.extra_lent - self.copied_bytes)

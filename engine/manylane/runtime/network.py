@@ -6,14 +6,12 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
-from time import monotonic_ns
 from types import MappingProxyType
 from typing import Any
 
-from manylane.errors import OverloadedError, UsageError
+from manylane.errors import UsageError
 from manylane.graph import LayerInfo, TensorInfo
 from manylane.profiling.profiler import Profiler
 from manylane.runtime import loading
@@ -25,7 +23,6 @@ from manylane.runtime.outputs import Outputs
 from manylane.runtime.request import Request
 from manylane.runtime.version import Version
 from manylane_workers import Errand
-from manylane_workers.rules.state import NEVER
 
 
 class Network:
@@ -45,6 +42,7 @@ class Network:
         self._properties = replace(properties, name=self.name)
         self._import_inputs = properties.input_source is MemorySource.IMPORT
         self._import_outputs = properties.output_source is MemorySource.IMPORT
+        self._detaches = not self._import_inputs
         self._batches = properties.max_batch > 1
         self._line = None if properties.async_enabled else OrderedDict[Request, None]()
         self._tickets, self._ticket = itertools.count(1), 0
@@ -104,8 +102,7 @@ class Network:
             raise self._not_async("infer")
         request, pool = Request(), self._core.pool
         try:
-            self._accept(request, tenant, priority, timeout)
-            self._bind(request, inputs, handle, out, not self._import_inputs)
+            self._begin(request, inputs, handle, out, tenant, priority, timeout, self._detaches)
             await pool.run(request)
         except BaseException as error:
             if not pool.give_up(request, error):
@@ -127,8 +124,7 @@ class Network:
             self._core.check_may_block("run")
         request, pool = Request(), self._core.pool
         try:
-            self._accept(request, tenant, priority, timeout)
-            self._bind(request, inputs, handle, out, self._batches)
+            self._begin(request, inputs, handle, out, tenant, priority, timeout, self._batches)
             pool.run_blocking(request)
         except BaseException as error:
             if not pool.give_up(request, error):
@@ -171,48 +167,38 @@ class Network:
         state = ", unloaded" if self._version.drained else ""
         return f"<Network {self.name!r} of tenant {self._identity.owner.name!r}{state}>"
 
-    def _accept(
-        self, request: Request, tenant: str | None, priority: Priority, timeout: float | None
+    def _begin(
+        self,
+        request: Request,
+        inputs: Any,
+        handle: WorkingMemory | None,
+        out: Any,
+        tenant: str | None,
+        priority: Priority,
+        timeout: float | None,
+        detach: bool,
     ) -> None:
-        """From here on the request counts, and its version waits for it."""
-        core, now = self._core, monotonic_ns()
+        """Does all that comes before the pool runs a request. Refusals come before copies."""
+        core = self._core
         pool = core.pool
         if core.refusal or pool.lock._is_owned() or threading.get_ident is not core.get_ident:
             core.check_may_enter("a request")
             core.check_open()
         if type(priority) is not Priority:
             raise UsageError(f"priority must be Priority.LOW, MEDIUM or HIGH, not {priority!r}")
-        deadline_ns = NEVER if timeout is None else now + int(check_timeout(timeout) * 1e9)
+        if timeout is not None:
+            timeout = check_timeout(timeout)
         with pool.lock:
-            version = self._version
-            if version.drained:
+            if self._version.drained:
                 self._check_loaded()
             if tenant is None:
-                sender = version.identity.owner
+                sender = self._identity.owner
             else:
                 sender = (type(tenant) is str and core.tenants.get(tenant)) or core.tenant(tenant)
-            payer, occupant = sender.account, version.occupant
-            addresses = sender.queue_addresses[priority], payer.address, occupant.address
-            request.describe(*addresses, now, deadline_ns, NEVER)
-            request.core, request.version, request.model = core, version, version.model
-            request.tenant, request.payer, request.occupant = sender, payer, occupant
-            request.priority, request.context, request.values = priority, copy_context(), []
-            pool.accept(request, sender.pending)
-            version.requests[request] = None
-            if (profiler := self._identity.profiler).enabled and profiler.samples_next():
-                request.be_timed()
-            if len(sender.pending) > sender.max_pending:
-                raise OverloadedError(
-                    f"network {self.name!r}: tenant {sender.name!r} already has "
-                    f"its max_pending of {sender.max_pending:,} requests"
-                )
+            request.open(core, self._version, sender, priority, timeout)
         if not core.keeper.is_ticking:
             core.keeper.start_ticking()
-
-    def _bind(
-        self, request: Request, inputs: Any, handle: WorkingMemory | None, out: Any, detach: bool
-    ) -> None:
-        ports, pool = request.model.ports, self._core.pool
+        ports = request.model.ports
         request.values = ports.bind(inputs, self._import_inputs)
         if out is not None:
             request.out = ports.bind_out(out, inputs, self._import_outputs)

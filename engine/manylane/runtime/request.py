@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from contextvars import Context
-from time import thread_time_ns
+from contextvars import Context, copy_context
+from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,21 @@ import numpy as np
 from manylane.errors import DeadlineError, InputError, ManylaneError, OverloadedError, UsageError
 from manylane.faults import classify
 from manylane.profiling.records import RunRecord, Status
+from manylane.runtime.arenas import arena_size
 from manylane.runtime.conversion import obstacle
 from manylane.runtime.copies import SHARED_BYTES
+from manylane.runtime.core import Core
 from manylane.runtime.execution import Execution
 from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.options import Priority
 from manylane.runtime.outputs import Outputs
+from manylane.runtime.version import TenantState, Version
+from manylane.vm import Run
+from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.pool import Deadlock
+from manylane_workers.rules import state
+from manylane_workers.rules.records import fields_of
 from manylane_workers.rules.state import FAILED, NEVER, NEW, RUNNING, TIMED_OUT
 
 MOST_PLAN_BYTES = 2 << 20
@@ -28,53 +35,95 @@ MOST_PLAN_BYTES = 2 << 20
 MOST_PLANS_AHEAD_BYTES = 32 << 20
 MOST_OUTPUTS_AHEAD_BYTES = 1 << 30
 """What a tenant's waiting requests may hold. Outputs take no pages until they are written."""
-MOST_WRAPPED_BYTES = 1 << 10
+SMALL_OUTPUT_BYTES = 1 << 10
+"""No more than the request itself takes, and quick to turn into Python's values."""
+
+_ORIGIN, _ORIGIN_AT = fields_of(state.Job, "queue", "expected_ns")
+_WORK, _WORK_AT = fields_of(state.Job, "expected_ns", "parallel")
+_ENDING, _ENDING_AT = fields_of(state.Job, "verdict", "cpu_ns")
 
 
 class Request(Execution):
     """It is in `version.requests`, and uses its handle, from its acceptance until its `finish`."""
 
+    __slots__ = ("ahead_ns", "context", "priority", "times_ns")
     context: Context
     priority: Priority
+    ahead_ns: int
+    """Time spent on planning before it was submitted."""
+    times_ns: tuple[int, int, int] | None
+    """Those of its `Timing`, once it has been counted."""
     handle: WorkingMemory | None = None
     line: OrderedDict[Request, None] | None = None
     """The requests of a network that runs one at a time. The first has its turn."""
     group: Any = None
     """The batch that it is in."""
     batch = 1
-    ahead_ns = planning_ns = 0
-    """Time spent on planning: before it was submitted, and in all."""
-    status: Status | None = None
+
+    def open(
+        self,
+        core: Core,
+        version: Version,
+        tenant: TenantState,
+        priority: Priority,
+        timeout: float | None,
+    ) -> None:
+        """With the pool's lock. From here on the request counts, and its version waits for it."""
+        self.core, self.version, self.model = core, version, version.model
+        self.tenant, self.priority, self.context = tenant, priority, copy_context()
+        self.payer, self.occupant = payer, occupant = tenant.account, version.occupant
+        self.run = self.outputs = self.times_ns = None
+        self.values, self.ahead_ns, now = [], 0, monotonic_ns()
+        deadline_ns = NEVER if timeout is None else now + int(timeout * 1e9)
+        queue = tenant.queue_addresses[priority]
+        _ORIGIN.pack_into(
+            self, _ORIGIN_AT, queue, payer.address, occupant.address, now, deadline_ns, NEVER
+        )
+        core.pool.accept(self, tenant.pending)
+        version.requests[self] = None
+        if (profiler := version.identity.profiler).enabled and profiler.samples_next():
+            self.be_timed()
+        if len(tenant.pending) > tenant.max_pending:
+            raise OverloadedError(
+                f"network {occupant.name!r}: tenant {tenant.name!r} already has "
+                f"its max_pending of {tenant.max_pending:,} requests"
+            )
 
     def prepare(self, detach: bool, is_alone: bool) -> None:
         """Refuses what will not fit, takes the inputs, and if it can makes itself all machine code.
 
         With `detach`, the caller may change its arrays afterwards.
         """
-        body, plan, budget = self.model.program.body, None, self.budget()
-        if type(body) is LinkedSegment and body.plan_bytes <= MOST_PLAN_BYTES:
-            run = self.new_run()
-            self.size_for(plan := run.plan_for(body, self.values))
-            self.unbilled_ns = self.ahead_ns = run.planning_ns
-            self.expected_ns = plan.expected_ns
-        if budget != NEVER or self.occupant.owner.given_budget:
-            self.core.memory.spare_bytes(self)
-            self.may_borrow = self.occupant.resident and (plan is not None or budget == NEVER)
-        self._take_inputs(detach)
-        if plan is None or not is_alone or type(body) is not LinkedSegment:
+        program, core = self.model.program, self.core
+        body, budget = program.body, self.payer.given_budget or core.total.given_budget
+        if type(body) is not LinkedSegment or body.plan_bytes > MOST_PLAN_BYTES:
+            if budget:
+                core.memory.spare_bytes(self)
+                self.may_borrow = False  # It may be metered.
+            self._take_inputs(detach)
             return
-        ahead = len(self.pending) - 1
-        if (
-            ahead * plan.output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
-            and not (
-                run.planning_ns
-                and ahead * body.plan_bytes > min(MOST_PLANS_AHEAD_BYTES, budget // 16)
-            )
-            and (plan.output_bytes <= MOST_WRAPPED_BYTES or not self.model.program.wrappers)
-            and not (self.out and any(map(obstacle, self.out.values())))
-        ):
-            self.run, self.task, self.step = run, run.begin(body, plan), body.step
-            self.parallel = plan.parallel and self.core.threads > 1
+        run = self.new_run()
+        plan = run.plan_for(body, self.values)
+        arena_bytes = arena_size(plan.arena_bytes)
+        extra_bytes = plan.output_bytes if self.out is None else self.extra_for(plan)
+        if run.planning_ns:
+            self.unbilled_ns = self.ahead_ns = run.planning_ns
+        if budget:
+            self.arena_bytes, self.extra_bytes = arena_bytes, extra_bytes
+            core.memory.spare_bytes(self)
+        if (budget or self.occupant.owner.given_budget) and not self.occupant.resident:
+            self.may_borrow = False
+        self._take_inputs(detach)
+        step = task = 0
+        is_plain = not (
+            program.wrappers or self.out or self.ahead_ns or extra_bytes > SMALL_OUTPUT_BYTES
+        )
+        if is_alone and (is_plain or self._may_begin(body, plan, budget or NEVER)):
+            self.run, step, task = run, body.step, run.begin(body, plan)
+        is_parallel = plan.parallel and core.threads > 1
+        _WORK.pack_into(
+            self, _WORK_AT, plan.expected_ns, arena_bytes, extra_bytes, step, task, is_parallel
+        )
 
     def is_waiting_to_start(self) -> bool:
         return not self.started_ns and self.state != RUNNING
@@ -85,14 +134,13 @@ class Request(Execution):
             core.lobby.leave(self)
         if occupant.resident:
             occupant.owner.residents.move_to_end(occupant)
-            core.memory.total.residents.move_to_end(occupant)
+            core.total.residents.move_to_end(occupant)
         if self.handle or self.line or self.group or self._meter:
             self._leave_others()
         version.leave(self)
-        if self.status is None:
+        if self.times_ns is None:
             self._count()
-        self.run = None
-        self.values = []
+        self.run, self.values = None, []
 
     def result(self) -> Outputs:
         if self.error is not None:
@@ -100,17 +148,27 @@ class Request(Execution):
                 raise self.error
             finally:
                 self.error = None  # The traceback refers to this request; leave no cycle.
-        outputs, ahead_ns = self.outputs, self.ahead_ns
-        assert outputs is not None
+        outputs = self.outputs
+        assert outputs is not None and self.times_ns is not None
         if self.out:
             for position, array in self.out.items():
                 outputs[position] = array
-        queue_ns = self.started_ns - self.submitted_ns - ahead_ns
-        times_ns = queue_ns, self.active_ns - self.planning_ns + ahead_ns, self.cpu_ns
-        return Outputs(self.model.ports.positions, outputs, times_ns)
+        return Outputs(self.model.ports.positions, outputs, self.times_ns)
+
+    def _may_begin(self, body: LinkedSegment, plan: Plan, budget: int) -> bool:
+        """Whether it may hold its plan and outputs while it waits, and needs nothing afterwards."""
+        ahead = len(self.pending) - 1
+        plan_bytes = body.plan_bytes if self.ahead_ns else 0
+        return (
+            ahead * plan.output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
+            and ahead * plan_bytes <= min(MOST_PLANS_AHEAD_BYTES, budget // 16)
+            and (plan.output_bytes <= SMALL_OUTPUT_BYTES or not self.model.program.wrappers)
+            and not (self.out and any(map(obstacle, self.out.values())))
+        )
 
     def _take_inputs(self, detach: bool) -> None:
-        values, reserve = self.values, self._reserve if self.payer.strict else None
+        values, payer = self.values, self.payer
+        reserve = self._reserve if payer.given_budget and payer.strict else None
         for index, value in enumerate(values):
             if type(value) is np.ndarray and (dtype := value.dtype).isnative:  # Two short cuts.
                 if not detach and (flags := value.flags).c_contiguous and flags.aligned:
@@ -151,34 +209,36 @@ class Request(Execution):
                 self.core.pool.submit(first)
 
     def _count(self) -> None:
+        verdict, started_ns, ended_ns, active_ns, cpu_ns = _ENDING.unpack_from(self, _ENDING_AT)
         run, identity, tally = self.run, self.version.identity, self.tenant.tally
-        self.planning_ns = self.ahead_ns
-        if run is not None:
-            self.planning_ns = run.planning_ns + (0 if self.step else self.ahead_ns)
-            if self.outputs is None and not self.verdict:
-                self.outputs = run.outputs
-                try:
-                    run.conclude()
-                except ManylaneError as error:
-                    self.error = error
-        status: Status = "ok"
-        if self.verdict or self.error:
-            status = self._explain()
-        self.status = status
+        submitted_ns, ahead_ns, planning_ns = self.submitted_ns, self.ahead_ns, 0
+        if self.outputs is None and run and not verdict:  # Machine code has done it all.
+            self.outputs = run.outputs
+            if self.model.program.wrappers:
+                self._conclude(run)
+        elif run and not self.step:
+            planning_ns = run.planning_ns
+        status = self._explain() if verdict or self.error else "ok"
+        queue_ns = (started_ns or ended_ns) - submitted_ns - ahead_ns
+        self.times_ns = queue_ns, active_ns - planning_ns, cpu_ns
         tally.counts[status] += 1
         identity.tally.counts[status] += 1
-        identity.tally.cpu_ns += self.cpu_ns
+        identity.tally.cpu_ns += cpu_ns
         if status == "ok":
-            latency_ns = self.ended_ns - self.submitted_ns
-            tally.latencies_ns.append(latency_ns)
-            identity.tally.latencies_ns.append(latency_ns)
+            tally.latencies_ns.append(ended_ns - submitted_ns)
+            identity.tally.latencies_ns.append(ended_ns - submitted_ns)
             if run and (plan := run.plan):
                 # One run that was interrupted, or found the caches cold, says little of the next.
-                plan.expected_ns = min(
-                    self.cpu_ns - self.ahead_ns, plan.expected_ns * 5 // 4 + 1000
-                )
+                most_ns = plan.expected_ns * 5 // 4 + 1000
+                plan.expected_ns = cpu_ns - ahead_ns if cpu_ns < most_ns else most_ns
         if self.stretch_rows is not None or status != "ok":
-            self._log(status)
+            self._log(status, self.times_ns, ahead_ns + planning_ns)
+
+    def _conclude(self, run: Run) -> None:
+        try:
+            run.conclude()
+        except ManylaneError as error:
+            self.error = error
 
     def _explain(self) -> Status:
         """Makes `error` one of Manylane's, and gives the request's status."""
@@ -217,7 +277,7 @@ class Request(Execution):
         self.error = UsageError(f"{name}: {reason}")
         return "cancelled"
 
-    def _log(self, status: Status) -> None:
+    def _log(self, status: Status, times_ns: tuple[int, int, int], planning_ns: int) -> None:
         identity, run, rows = self.version.identity, self.run, self.stretch_rows
         started_ns = self.started_ns or self.ended_ns
         inputs = zip(self.model.ports.inputs, self.values, strict=False)
@@ -228,9 +288,9 @@ class Request(Execution):
             self.submitted_ns,
             self.context,
             {info.name: getattr(value, "shape", None) for info, value in inputs},
-            queue_ns=max(0, started_ns - self.submitted_ns - self.ahead_ns),
-            planning_ns=self.planning_ns,
-            run_ns=max(0, self.active_ns - self.planning_ns + self.ahead_ns),
+            queue_ns=max(0, times_ns[0]),
+            planning_ns=planning_ns,
+            run_ns=max(0, times_ns[1]),
             preempted_ns=max(0, self.ended_ns - started_ns - self.active_ns),
             cpu_ns=self.cpu_ns,
             slices=() if rows is None else rows[: self.slices].tolist(),

@@ -18,6 +18,8 @@ MAX_PENDING = 16_384
 class TenantState(Tenant):
     """A tenant of the pool, with its memory and its counts."""
 
+    __slots__ = ("account", "max_pending", "tally", "versions")
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.account, self.tally = Account(f"tenant {name!r}"), Tally()

@@ -6,6 +6,7 @@ import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +27,8 @@ from manylane.vm.block import Launch, LinkedBlock, label
 from manylane.vm.crew import Lane
 from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
+
+_shape_of = attrgetter("shape")
 
 
 class Arena(Protocol):
@@ -110,7 +113,9 @@ class Run:
         return False
 
     def plan_for(self, segment: LinkedSegment, inputs: Sequence[Array]) -> Plan:
-        arguments, (planned_for, plan) = segment.arguments(inputs), segment.last
+        arguments, (planned_for, plan) = [*map(_shape_of, inputs)], segment.last
+        if segment.keyed:
+            arguments += [tuple(inputs[slot].ravel().tolist()) for slot in segment.keyed]
         if arguments != planned_for:
             start = time.monotonic_ns()
             plan = segment.plan(arguments)

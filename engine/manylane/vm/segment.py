@@ -7,12 +7,11 @@ import importlib
 import itertools
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from manylane.errors import InputError, InternalError, ModelError
 from manylane.executable import Blueprint, Segment, layout
-from manylane.graph import Array
 from manylane.vm.plan import Plan, Planner
 
 Arguments: TypeAlias = list[tuple[Any, ...]]
@@ -27,23 +26,15 @@ class LinkedSegment:
     """Any thread may call it: what it remembers is replaced whole, and is only ever a shortcut."""
 
     def __init__(self, segment: Segment, tracer: Tracer | None) -> None:
-        self.inputs, self._keyed, self._tracer = segment.inputs, segment.keyed, tracer
+        self.inputs, self.keyed, self._tracer = segment.inputs, segment.keyed, tracer
         self._link = importlib.import_module(segment.linker).link
         (self.step,) = self._link([layout.ADVANCE])
         self.advance = _ADVANCE(self.step)
-        self._planners = [
-            Planner(each, len(self._keyed), self._link) for each in segment.blueprints
-        ]
+        self._planners = [Planner(each, len(self.keyed), self._link) for each in segment.blueprints]
         self.last: tuple[Arguments | None, Any] = None, None
         sizes = [planner.nbytes for planner in self._planners]
         self.plan_bytes = sys.maxsize if tracer else max(sizes, default=0)
         """The most that a plan takes, which also bounds the time of making it."""
-
-    def arguments(self, arrays: Sequence[Array]) -> Arguments:
-        arguments = [array.shape for array in arrays]
-        if self._keyed:
-            arguments += [tuple(arrays[slot].ravel().tolist()) for slot in self._keyed]
-        return arguments
 
     def plan(self, arguments: Arguments) -> Plan:
         try:
@@ -64,7 +55,7 @@ class LinkedSegment:
     def _trace(self, arguments: Arguments) -> Plan:
         if self._tracer is None:
             raise ModelError("their ranks or sizes are not those that were inferred for them")
-        planner = Planner(self._tracer(arguments), len(self._keyed), self._link)
+        planner = Planner(self._tracer(arguments), len(self.keyed), self._link)
         self._planners = [planner, *self._planners[: _MOST_BLUEPRINTS - 1]]
         if plan := self._first_that_fits([planner], arguments):
             return plan

@@ -25,7 +25,10 @@ RECRUIT = 5
 WATCH = 6
 """Gives a job the bell `value`, and says whether it has ended already."""
 COLLECT = 7
-"""Moves the ended jobs to `collected`. A bell given with it is heard, and its pipe read."""
+"""Moves the ended jobs behind any that Ctrl-C has left in `collected`, and gives the first.
+
+A bell that is given with it is heard, and its pipe is read.
+"""
 RING = 8
 CHARGE = 9
 """Charges a tenant `value` nanoseconds. Says whether it is ahead of another that waits."""

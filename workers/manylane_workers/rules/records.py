@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from typing import Any, ClassVar, TypeVar, cast
 
 _NUMBERS: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double, "bool": ctypes.c_bool}
+_CODES = {"float": "d", "bool": "?"}
 
 
 class Record(ctypes.Structure):
@@ -50,6 +52,14 @@ def record(kind: type[R]) -> type[R]:
             setattr(kind, name, _link(name, _nothings.setdefault(of, Nothing(of))))
     RECORDS[kind.__name__] = kind
     return kind
+
+
+def fields_of(kind: type[Record], first: str, last: str) -> tuple[struct.Struct, int]:
+    """How to read or write neighbouring fields in one step, and the offset of the first."""
+    names, codes = [*kind.kinds], [_CODES.get(of, "q") for of in kind.kinds.values()]
+    start, end = names.index(first), names.index(last) + 1
+    offset = struct.calcsize("".join(codes[:start]) + "0" + codes[start])
+    return struct.Struct("".join(codes[start:end])), offset
 
 
 def no(kind: type[R]) -> R:

@@ -124,6 +124,19 @@ def stop(board: Board, job: Job, verdict: int, now_ns: int) -> None:
             _end(board, job, True, now_ns)
 
 
+def collect(board: Board) -> Job:
+    """Hands the ended jobs to Python, and gives the first that it has not finished."""
+    last = board.collected
+    while last and last.next:
+        last = last.next
+    if last:
+        last.next = board.ended
+    else:
+        board.collected = board.ended
+    board.ended = NO_JOB
+    return board.collected
+
+
 def _needs_no_python(board: Board, job: Job, now_ns: int) -> bool:
     if not job.step:
         return False

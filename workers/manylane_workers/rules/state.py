@@ -28,6 +28,9 @@ class Job(Record):
     deadline_ns: int
     expected_ns: int
     """What jobs like it have taken. Others may be kept waiting on the strength of it."""
+    arena_bytes: int
+    extra_bytes: int
+    """What it needs besides an arena, and gets from the system by itself."""
     step: int
     """The machine code that advances `task`. Without it, Python advances the job."""
     task: int
@@ -35,9 +38,6 @@ class Job(Record):
     """Whether other slots could speed it up."""
     crowded: bool
     """Whether more are likely to follow at once."""
-    arena_bytes: int
-    extra_bytes: int
-    """What it needs besides an arena, and gets from the system by itself."""
     may_overdraw: bool
     stretches: int
     """If not zero, where to write the slot, start and end of its first MAX_STRETCHES slices."""
@@ -46,7 +46,6 @@ class Job(Record):
     """CPU time that is charged with its next slice."""
 
     state: int
-    verdict: int
     is_started: bool
     resumed: bool
     slot: Slot
@@ -56,6 +55,7 @@ class Job(Record):
     extra_lent: int
     leased_ns: int
     """When it got its memory, or zero if it holds none."""
+    verdict: int
     started_ns: int
     ended_ns: int
     active_ns: int

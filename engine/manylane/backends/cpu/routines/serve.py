@@ -44,8 +44,16 @@ from manylane_workers.rules.orders import (
     WORK,
 )
 from manylane_workers.rules.policy import SLICE_NS, charge, reweigh
-from manylane_workers.rules.scheduler import borrow, choose, end_slice, stop, submit
-from manylane_workers.rules.slots import call_all, dispatch, recruit, ring
+from manylane_workers.rules.scheduler import (
+    SHORT_NS,
+    borrow,
+    choose,
+    collect,
+    end_slice,
+    stop,
+    submit,
+)
+from manylane_workers.rules.slots import BRIEF_NS, call_all, dispatch, recruit, ring
 from manylane_workers.rules.state import (
     ASLEEP,
     ASSISTING,
@@ -122,11 +130,13 @@ def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
 
 @inline
 def _run_task(slot: Slot) -> int:
-    job, lane, start = slot.job, address_of(slot.lane), thread_clock_ns()
-    ending = call_routine(
-        job.step, job.task, lane, job.arena.start if job.arena else 0, slot.until_ns
-    )
-    job.unbilled_ns += thread_clock_ns() - start + typed(lane, np.int64)[ASSISTED_NS]
+    """The thread's own clock takes a system call to read, which a brief job would notice."""
+    job, lane = slot.job, address_of(slot.lane)
+    is_brief, arena = job.expected_ns < BRIEF_NS, job.arena.start if job.arena else 0
+    start = slot.began_ns if is_brief else thread_clock_ns()
+    ending = call_routine(job.step, job.task, lane, arena, slot.until_ns)
+    spent = min(clock_ns() - start, SHORT_NS) if is_brief else thread_clock_ns() - start
+    job.unbilled_ns += spent + typed(lane, np.int64)[ASSISTED_NS]
     return FINISHED if ending == FINISHED_RUN else BROKEN if ending == FAILED_RUN else PAUSED
 
 
@@ -150,10 +160,10 @@ def _obey(board: Board, order: int, subject: int, value: int) -> int:
             submit(board, job)
         return address_of(slot)
     if order == COLLECT:
-        board.collected, board.ended = board.ended, NO_JOB
         if subject:
             at(subject, NO_BELL).rung = False
-    elif order == STOP:
+        return address_of(collect(board))
+    if order == STOP:
         stop(board, job, value, now)
     elif order == RECRUIT:
         recruit(board, job)
