@@ -166,13 +166,15 @@ async def test_random_cancellations_timeouts_replacements_unloads_and_evictions(
 
 def run_until_ctrl_c(net, inputs, seconds, error=KeyboardInterrupt):
     def interrupt(*_):
+        fired.append(True)
         raise error
 
+    fired = []
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         with pytest.raises(error):
             signal.setitimer(signal.ITIMER_REAL, seconds)
-            while True:
+            while not fired:
                 net.run(inputs)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

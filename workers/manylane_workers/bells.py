@@ -11,18 +11,16 @@ from ctypes import c_int, c_int64, c_void_p
 from manylane_workers.rules import state
 
 _allocate = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-_free = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 _acquire = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64, c_int)(
     ("PyThread_acquire_lock_timed", ctypes.pythonapi)
 )
 _ACQUIRED, _INTERRUPTIBLE = 1, 1
 
 
-def new_lock(owner: object) -> int:
-    """The address of one of Python's own locks, which lives as long as `owner`."""
+def new_lock() -> int:
+    """The address of one of Python's own locks. Its few bytes are never freed."""
     if not (lock := _allocate()):
         raise MemoryError("a lock could not be made")
-    weakref.finalize(owner, _free, lock).atexit = False
     return int(lock)
 
 
@@ -30,7 +28,7 @@ class LockBell(state.Bell):
     """The quickest way to wake a thread."""
 
     def __init__(self) -> None:
-        self.address, self.lock = ctypes.addressof(self), new_lock(self)
+        self.address, self.lock = ctypes.addressof(self), new_lock()
         self.wait(0)
 
     def wait(self, seconds: float | None) -> bool:

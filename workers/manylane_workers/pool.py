@@ -93,7 +93,7 @@ class Pool:
         """Gives it its machine code, and for each slot an object with the `address` of a `Lane`."""
         board = self.board
         self._lanes, self._bell_kind = lanes, PipeBell if is_green else LockBell
-        board.mutex, board.assist, board.slots = new_lock(board), assist, state.NO_SLOT
+        board.mutex, board.assist, board.slots = new_lock(), assist, state.NO_SLOT
         for slot, lane in zip(self._slots[::-1], lanes[::-1], strict=True):
             slot.lane, slot.bell = state.Lane.from_address(lane.address), self._bell_kind()
             slot.next = slot.next_asleep = board.slots
