@@ -91,4 +91,6 @@ PAUSED_RUN, FINISHED_RUN, FAILED_RUN = range(3)
 # A meter: the allocator that it wraps, as NumPy lays one out, and then its own words. METER_ASK is
 # a function that is told how much is wanted in all, and may raise METER_LIMIT.
 INNER_CONTEXT, INNER_MALLOC, INNER_CALLOC, INNER_REALLOC, INNER_FREE = range(5)
-METER_USED, METER_LIMIT, METER_ASK, METER_ROUND, METER_WORDS = range(5, 10)
+METER_USED, METER_LIMIT, METER_ASK, METER_ROUND, METER_UNPOOLS, METER_WORDS = range(5, 11)
+UNPOOLED_BYTES = 256 << 10
+"""A meter that unpools gives the pages of an array so large back to the system as it is freed."""

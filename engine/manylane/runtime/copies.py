@@ -11,6 +11,7 @@ import numpy as np
 
 from manylane.graph import Array, Value
 from manylane.runtime.conversion import obstacle
+from manylane.runtime.pages import unpooled_array
 
 SHARED_BYTES = 16 << 10
 """From this size on, waiting requests for one array share one copy of it."""
@@ -44,11 +45,12 @@ class Copies:
         if is_shared and (copy := self._latest.get(id(value))) is not None and _same(copy, value):
             return copy
         token = reserve and reserve(value.nbytes)
-        if is_plain and value.nbytes <= GIL_BYTES and not value.dtype.hasobject:
+        if is_plain and value.nbytes <= GIL_BYTES and not (value.dtype.hasobject or token):
             copy = np.ndarray(value.shape, value.dtype, value.tobytes())
         else:
             native = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
-            copy = np.array(value, native, order="C")
+            copy = (unpooled_array if token else np.empty)(value.shape, native)
+            np.copyto(copy, value)
         if token:
             weakref.finalize(copy, id, token).atexit = False
         if is_shared:

@@ -14,6 +14,7 @@ from manylane.runtime.conversion import obstacle
 from manylane.runtime.core import Core
 from manylane.runtime.library import Model
 from manylane.runtime.meter import Meter
+from manylane.runtime.pages import unpooled_array
 from manylane.runtime.version import TenantState, Version
 from manylane.vm import Lane, Run
 from manylane.vm.plan import Plan
@@ -118,12 +119,12 @@ class Execution(Claim):
                     self.extra_for(plan),
                 )
                 self._lease()
-                run.begin(body, plan)
+                run.begin(body, plan, unpooled_array if self.payer.strict else None)
             return run.advance(lane, self, until_ns)
         if not self._meter:
             if self._is_borrowed or not (self.payer.given_budget or self.core.total.given_budget):
                 return run.advance(lane, self, until_ns)
-            self._meter = Meter.take()
+            self._meter = Meter.take(self.payer.strict)
         self._meter.set_limit(self.extra_lent - self.copied_bytes)
         finished = self._meter.call(partial(run.advance, lane, self, until_ns), self._grow)
         used = self._meter.used

@@ -44,7 +44,7 @@ class Footprint:
         self.checkpoint = checkpoint
         self._memory, self._pool, self._owner = memory, pool, owner
         self._accounts = [each for each in (owner, memory.total) if each.given_budget]
-        self._meter = Meter.take() if self._accounts else None
+        self._meter = Meter.take(owner.strict) if self._accounts else None
         self._spent = self._aside = 0
 
     def watch(self, load: Callable[[], T]) -> T:

@@ -37,12 +37,12 @@ class Lobby:
     def wait(self, claim: Claim) -> None:
         """Gives up what a claim holds. Its job is submitted again when it has all that it needs."""
         with self._pool.lock:
-            self._pool.order(orders.TAKE_BACK, claim)
-            self._keeper.submit(partial(self._serve, claim))
             self.leave(claim)
+            self._keeper.submit(partial(self._serve, claim))
 
     def leave(self, claim: Claim) -> None:
-        """Notes that a claim no longer holds or awaits memory."""
+        """Makes a claim neither hold nor await memory."""
+        self._pool.order(orders.TAKE_BACK, claim)
         self._unpark(claim)
         self.freed(claim.payer, claim.occupant.owner)
 

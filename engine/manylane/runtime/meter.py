@@ -17,6 +17,7 @@ from manylane.executable.layout import (
     METER_ASK,
     METER_LIMIT,
     METER_ROUND,
+    METER_UNPOOLS,
     METER_USED,
     METER_WORDS,
 )
@@ -68,13 +69,14 @@ class Meter:
         _python_function("Py_IncRef", None, py_object)(self)
 
     @classmethod
-    def take(cls) -> Meter:
+    def take(cls, unpools: bool) -> Meter:
         try:
             meter = cls._spare.pop()
         except IndexError:
-            return cls()
+            meter = cls()
         meter._words[METER_ROUND] += 1
         meter._words[METER_USED] = meter._words[METER_LIMIT] = 0
+        meter._words[METER_UNPOOLS] = unpools
         return meter
 
     def put_back(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import sys
 from contextlib import suppress
@@ -10,6 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from manylane.errors import OverloadedError
+from manylane.executable.layout import UNPOOLED_BYTES
+from manylane.graph import Array, DType
 
 HUGE_PAGE = 2 << 20
 _MEGABYTE = 1 << 20
@@ -32,6 +35,14 @@ def trim_heap(freed_bytes: int) -> None:
     filler = [np.empty(_MEGABYTE, np.uint8) for _ in range(count)]
     del filler[:-1]
     trim(0)
+
+
+def unpooled_array(shape: tuple[int, ...], dtype: DType) -> Array:
+    """`np.empty`, but a large one goes back to the system when dropped. `malloc` might keep it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < UNPOOLED_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, Pages(nbytes).bytes)
 
 
 class Pages:

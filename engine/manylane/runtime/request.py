@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from manylane.errors import DeadlineError, InputError, ManylaneError, OverloadedError, UsageError
+from manylane.executable.layout import UNPOOLED_BYTES
 from manylane.faults import classify
 from manylane.profiling.records import RunRecord, Status
 from manylane.runtime.arenas import arena_size
@@ -130,7 +131,7 @@ class Request(Execution):
 
     def finish(self) -> None:
         core, version, occupant = self.core, self.version, self.occupant
-        if core.lobby.accounts:
+        if core.lobby.accounts or self.leased_ns:
             core.lobby.leave(self)
         if occupant.resident:
             occupant.owner.residents.move_to_end(occupant)
@@ -163,6 +164,7 @@ class Request(Execution):
             ahead * plan.output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
             and ahead * plan_bytes <= min(MOST_PLANS_AHEAD_BYTES, budget // 16)
             and (plan.output_bytes <= SMALL_OUTPUT_BYTES or not self.model.program.wrappers)
+            and not (self.payer.strict and plan.output_bytes >= UNPOOLED_BYTES)
             and not (self.out and any(map(obstacle, self.out.values())))
         )
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from manylane.vm.block import Launch, LinkedBlock, label
 from manylane.vm.crew import Lane
 from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
+
+Empty: TypeAlias = Callable[[tuple[int, ...], DType], Array]
 
 _shape_of = attrgetter("shape")
 
@@ -83,12 +85,12 @@ class Run:
             self.layer_ns = np.zeros(len(program.layers), np.int64)
             self.layer_costs = np.zeros((len(program.layers), 2), np.int64)
 
-    def begin(self, segment: LinkedSegment, plan: Plan) -> int:
+    def begin(self, segment: LinkedSegment, plan: Plan, empty: Empty | None = None) -> int:
         """Makes the outputs of a program that is one segment, and gives the address of its task.
 
         Then `segment.step` can advance it as well as `advance` does. Call `conclude` after that.
         """
-        self.outputs = self._enter(segment, plan, self._arrays, self._out)
+        self.outputs = self._enter(segment, plan, self._arrays, self._out, empty or np.empty)
         return self.task.buffer_info()[0]
 
     def advance(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
@@ -146,7 +148,7 @@ class Run:
             return True
         if request:
             plan = self.plan_for(request.segment, request.inputs)
-            request.outputs = self._enter(request.segment, plan, request.inputs, None)
+            request.outputs = self._enter(request.segment, plan, request.inputs, None, np.empty)
         return False
 
     def _enter(
@@ -155,14 +157,15 @@ class Run:
         plan: Plan,
         inputs: Sequence[Array],
         out: Mapping[int, Array] | None,
+        empty: Empty,
     ) -> list[Array]:
         if out:
             outputs = [
-                self._fitting(slot, out[slot], *kind) if slot in out else np.empty(*kind)
+                self._fitting(slot, out[slot], *kind) if slot in out else empty(*kind)
                 for slot, kind in enumerate(plan.outputs)
             ]
         else:
-            outputs = [*starmap(np.empty, plan.outputs)]
+            outputs = [*starmap(empty, plan.outputs)]
         self._segment, self.plan = segment, plan
         self._arrays = arrays = [*inputs, *outputs]
         self.task = task = plan.task[:]

@@ -5,7 +5,7 @@ After any of these, `slots.dispatch` is due, and then the bells in `board.ringin
 
 from __future__ import annotations
 
-from manylane_workers.rules.ledger import admits, lend, take_back
+from manylane_workers.rules.ledger import SMALL_BYTES, admits, lend, take_back
 from manylane_workers.rules.policy import add, charge, next_job, next_queue, remove, reserve, start
 from manylane_workers.rules.slots import (
     deserves_help,
@@ -166,7 +166,8 @@ def _put_to_sleep(board: Board, slot: Slot) -> None:
 
 def _end(board: Board, job: Job, rings: bool, now_ns: int) -> None:
     remove(board.policy, job)
-    take_back(board.ledger, job, now_ns)
+    if job.extra_lent <= SMALL_BYTES or not job.account.strict:
+        take_back(board.ledger, job, now_ns)  # Or else its results count until it is finished.
     job.state, job.ended_ns, job.next = ENDED, now_ns, NO_JOB
     if board.ended:
         board.last_ended.next = job

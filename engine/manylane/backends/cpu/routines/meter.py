@@ -4,11 +4,13 @@ It wraps NumPy's own. Arrays may outlive the meter's use, so each allocation beg
 and the meter's round, and is taken off the count only in that round.
 """
 
+import mmap
+
 import numpy as np
 
 from manylane.backends.cpu.vectors import Ints, address, inline, typed
 from manylane.backends.cpu.vectors.entry import call_routine, routine
-from manylane.backends.cpu.vectors.system import atomic_add, atomic_read
+from manylane.backends.cpu.vectors.system import advise, atomic_add, atomic_read
 from manylane.executable.layout import (
     INNER_CALLOC,
     INNER_CONTEXT,
@@ -18,12 +20,16 @@ from manylane.executable.layout import (
     METER_ASK,
     METER_LIMIT,
     METER_ROUND,
+    METER_UNPOOLS,
     METER_USED,
+    UNPOOLED_BYTES,
 )
 
 SIZE, ROUND = range(2)
 HEADER_BYTES = 16
 MOST_BYTES = 1 << 60
+LARGEST_PAGE = 64 << 10
+DISCARD = mmap.MADV_DONTNEED
 
 
 @routine
@@ -65,6 +71,9 @@ def free(meter: Ints, data: int, _: int) -> int:
         header = typed(data - HEADER_BYTES, np.int64)
         if header[ROUND] == meter[METER_ROUND]:
             atomic_add(meter + METER_USED, -header[SIZE])
+        if meter[METER_UNPOOLS] and header[SIZE] >= UNPOOLED_BYTES:
+            start = (data + LARGEST_PAGE - 1) // LARGEST_PAGE * LARGEST_PAGE
+            advise(start, (data + header[SIZE] - start) // LARGEST_PAGE * LARGEST_PAGE, DISCARD)
         call_routine(meter[INNER_FREE], meter[INNER_CONTEXT], header, header[SIZE] + HEADER_BYTES)
     return 0
 

@@ -63,6 +63,7 @@ def _c_function(name: str) -> Any:
 # Python's own locks need no GIL, work wherever it does, and may be released by any thread.
 acquire_lock = _c_function("PyThread_acquire_lock")
 release_lock = _c_function("PyThread_release_lock")
+advise = _c_function("madvise")
 read_pipe, write_pipe = _c_function("read"), _c_function("write")
 
 
