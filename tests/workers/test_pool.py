@@ -218,10 +218,11 @@ def test_loops_that_come_and_go_share_a_pipe_and_leave_none():
 
 
 async def test_a_burst_of_answers_is_spread_over_the_loops_rounds(monkeypatch):
-    monkeypatch.setattr(mailboxes, "NS_PER_WAKE", 1 << 62)
+    monkeypatch.setattr(mailboxes, "SLOW_ROUND_NS", 1 << 62)
+    monkeypatch.setattr(mailboxes, "ROUND_NS", 0)
     tenant = Tenant("t")
     with running_pool(1) as pool:
-        jobs = [Quick(pool, tenant) for _ in range(40)]
+        jobs = [Quick(pool, tenant) for _ in range(30)]
         held = await start(pool, blocker := Stubborn(pool, tenant))
         tasks = [await start(pool, job) for job in jobs]
         blocker.release.set()
@@ -231,7 +232,7 @@ async def test_a_burst_of_answers_is_spread_over_the_loops_rounds(monkeypatch):
             await asyncio.sleep(0)
             counts.append(sum(task.done() for task in tasks))
         await held
-    assert max(b - a for a, b in itertools.pairwise(counts)) == mailboxes.WAKES_PER_ROUND
+    assert max(b - a for a, b in itertools.pairwise(counts)) == mailboxes.LEAST_WAKES
 
 
 def brief(job):

@@ -27,7 +27,7 @@ from manylane_workers.waiting import Latch
 T = TypeVar("T")
 
 STRETCH_NS = 1_000_000
-"""How long an errand goes on before a checkpoint does anything."""
+"""How long an errand goes on before a checkpoint does anything. At first it is four times that."""
 MOST_REST = 3
 """In stretches, for each one worked. So a flood of jobs slows an errand, and cannot stop it."""
 
@@ -56,7 +56,7 @@ class Errand(Latch, Generic[T]):
         self._thread_ns = self._due_ns = 0
 
     def perform(self) -> None:
-        self._thread_ns, self._due_ns = time.thread_time_ns(), time.monotonic_ns() + STRETCH_NS
+        self._thread_ns, self._due_ns = time.thread_time_ns(), time.monotonic_ns() + 4 * STRETCH_NS
         try:
             if self._is_wanted:
                 self._values.append(self._context.run(self._call, self))

@@ -15,10 +15,11 @@ from manylane_workers.bells import PipeBell
 from manylane_workers.jobs import Job
 from manylane_workers.waiting import resolved_within
 
-WAKES_PER_ROUND = 8
-"""Tasks that go on in one round of a loop keep its timers and sockets waiting."""
-NS_PER_WAKE = 100_000
-"""A loop whose rounds are long anyway gets one wake for each such part of a round."""
+ROUND_NS = 200_000
+"""The tasks that go on in one round of a loop keep its timers and sockets waiting so long."""
+LEAST_WAKES = 4
+SLOW_ROUND_NS = 5_000_000
+"""A loop that is so slow anyway has all its tasks woken at once."""
 
 
 class Mailbox:
@@ -46,7 +47,7 @@ class Mailbox:
 class AsyncioMailbox(Mailbox):
     def __init__(self, home: Any, bell: PipeBell, collect: Callable[[int], None]) -> None:
         super().__init__(home, bell, collect)
-        self._round_ns, self._has_more = 0, False
+        self._round_ns, self._woken, self._has_more = 0, 0, False
         Context().run(home.add_reader, bell.read_end, self.deliver, bell.address)
 
     def wait(self, job: Job, seconds: float | None) -> Awaitable[object]:
@@ -68,8 +69,10 @@ class AsyncioMailbox(Mailbox):
 
     def _wake_some(self) -> None:
         over, now = self.over, monotonic_ns()
-        most, self._round_ns = max(WAKES_PER_ROUND, (now - self._round_ns) // NS_PER_WAKE), now
-        for _ in range(min(most, len(over))):
+        round_ns, self._round_ns = now - self._round_ns + 1, now
+        most = max(LEAST_WAKES, len(over) // 8, self._woken * ROUND_NS // round_ns)
+        self._woken = len(over) if round_ns > SLOW_ROUND_NS else min(most, len(over))
+        for _ in range(self._woken):
             if (future := over.popleft().waiter) and not future.done():
                 future.set_result(None)
         self._has_more = bool(over)

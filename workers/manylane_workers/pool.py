@@ -36,7 +36,16 @@ from manylane_workers.rules.orders import BORROW, BORROW_NATIVELY, COLLECT, SUBM
 from manylane_workers.rules.policy import SLICE_NS
 from manylane_workers.rules.scheduler import LONG_SLICE_NS
 from manylane_workers.rules.slots import BRIEF_NS
-from manylane_workers.rules.state import BROKEN, ENDED, FAILED, NEW, PAUSED, STOPPED, TIMED_OUT
+from manylane_workers.rules.state import (
+    BROKEN,
+    ENDED,
+    FAILED,
+    NEW,
+    PAUSED,
+    PROVIDED,
+    STOPPED,
+    TIMED_OUT,
+)
 from manylane_workers.waiting import Latch, checkpoint, through_cancellation, trio_token
 
 _SERVE = [ctypes.c_int64] * 5
@@ -109,13 +118,8 @@ class Pool:
     def accept(self, job: Job, pending: dict[Job, None]) -> None:
         """With `lock`. The caller must then `run` the job, `submit` it, or `give_up` on it."""
         address, thread = addressof(job), threading.get_ident()
-        job.address, job.pending, job.is_over, job.outbox, job.waiter = (
-            address,
-            pending,
-            False,
-            None,
-            None,
-        )
+        job.address, job.pending, job.is_over = address, pending, False
+        job.outbox = job.waiter = None
         self.jobs[address], self._unsent[job], pending[job] = job, thread, None
 
     async def run(self, job: Job) -> None:
@@ -290,7 +294,8 @@ class Pool:
     def _return_slot(self, job: Job, advance: bool) -> None:
         for slot in [slot for slot in self._slots if slot.borrower == job.address]:
             progress = self._advance(slot, job) if advance else PAUSED
-            self._quickly(WORK, self._board, addressof(slot), progress)
+            serve = self._slowly if progress == PROVIDED else self._quickly
+            serve(WORK, self._board, addressof(slot), progress)
 
     def _wait_blocking(self, job: Job, seconds_left: Callable[[], float | None]) -> bool:
         """Says whether the job is over. If it is interrupted, its bell is never used again."""

@@ -52,9 +52,10 @@ class Account(state.Account):
 
     def add(self, occupant: Occupant) -> int:
         """Gives the bytes that it has added."""
-        added, holders = self.missing_bytes(occupant), self._holders
+        added, holders = 0, self._holders
         for block in occupant.weights.blocks:
-            holders[block] = holders.get(block, 0) + 1
+            holders[block] = count = holders.get(block, 0) + 1
+            added += block.nbytes if count == 1 else 0
         self.weights += added
         self.residents[occupant] = None
         return added

@@ -21,7 +21,7 @@ from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.rules import orders
 from manylane_workers.rules.ledger import SMALL_BYTES
-from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, PAUSED
+from manylane_workers.rules.state import BLOCKED, FINISHED, MAX_STRETCHES, PAUSED, PROVIDED
 
 LEAST_METERED_BYTES = 64 << 10
 
@@ -52,7 +52,7 @@ class Execution(Claim):
     copied_bytes = 0
     """Extra memory that is not its outputs."""
     _meter: Meter | None = None
-    _has_waited = _is_borrowed = False
+    has_needed_python = _has_waited = _is_borrowed = False
 
     def be_timed(self) -> None:
         self.stretch_rows = np.empty((MAX_STRETCHES, 3), np.int64)
@@ -68,10 +68,14 @@ class Execution(Claim):
         return plan.output_bytes - sum(written_in_place) + self.copied_bytes
 
     def advance(self, lane: Lane, until_ns: int, borrowed: bool) -> int:
-        self._is_borrowed = borrowed
+        self.has_needed_python, self._is_borrowed = True, borrowed
         run = self.run = self.run or self.new_run()
         helped_ns = run.assisted_ns
         try:
+            if self.step:
+                self._lease()
+                self._recruit(run)
+                return PROVIDED
             if not self._advance(run, lane, until_ns):
                 return PAUSED
         except NoRoomYet:
@@ -96,10 +100,7 @@ class Execution(Claim):
         if nbytes > self.arena_bytes:
             self.arena_bytes = arena_size(nbytes)
             self._lease()
-        assert self.run is not None and self.run.plan is not None
-        if self.run.plan.parallel and self.core.threads > 1:
-            self.parallel = True
-            self.core.pool.order(orders.RECRUIT, self)
+        self._recruit(self.run)
         return self.core.memory.arenas.start_of(self)
 
     def put_meter_back(self) -> None:
@@ -132,6 +133,11 @@ class Execution(Claim):
             self._want(used, used + LEAST_METERED_BYTES)
             self._lease()
         return finished
+
+    def _recruit(self, run: Run | None) -> None:
+        if run and run.plan and run.plan.parallel and self.core.threads > 1:
+            self.parallel = True
+            self.core.pool.order(orders.RECRUIT, self)
 
     def _grow(self, array_bytes: int) -> int:
         """Asks for more than is wanted, so as to ask seldom, and seldom to begin again."""

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from manylane.errors import OverloadedError
 from manylane.runtime.accounts import Account, Claim, Occupant
-from manylane.runtime.arenas import Arenas
+from manylane.runtime.arenas import Arena, Arenas
 from manylane.runtime.weights import WeightStore
 from manylane_workers import Pool
 from manylane_workers.rules import orders
@@ -88,6 +88,11 @@ class Memory:
     def spare_bytes(self, claim: Claim) -> int:
         """How much more a strict tenant's claim could have. Refuses any that cannot fit alone."""
         spare, is_strict = NEVER, claim.payer.strict
+        most = claim.occupant.weights.nbytes + claim.arena_bytes
+        if not is_strict and most <= min(
+            self.total.budget, claim.payer.budget, claim.occupant.owner.budget
+        ):
+            return spare
         for account in self._accounts(claim):
             weights = claim.occupant.weights.nbytes * self._holds(account, claim)
             extra = (claim.extra_bytes - claim.slack_bytes + account.fixed) * is_strict
@@ -111,9 +116,9 @@ class Memory:
             claim.extra_bytes, claim.slack_bytes = claim.extra_bytes - cut, claim.slack_bytes - cut
         if not occupant.resident and (allowance := allowance - occupant.weights.nbytes) < 0:
             return self.total
+        accounts = self._accounts(claim)
         while True:
             with self._pool.lock:
-                accounts = self._accounts(claim)
                 if barred := self._barred_in(accounts, claim):
                     return barred
                 if occupant.resident:
@@ -235,16 +240,7 @@ class Memory:
         Small arenas go last, since the very next run would have to make one again.
         """
 
-        def drop_arena(least: int) -> bool:
-            return account.arenas - account.lent >= least and self.arenas.drop(
-                lambda arena: (
-                    arena.size >= least
-                    and (account is self.total or arena.account_address == account.address)
-                ),
-                most=1,
-            )
-
-        if drop_arena(SMALL_BYTES):
+        if account.arenas - account.lent >= SMALL_BYTES and self._drop_arena(account, SMALL_BYTES):
             return True
         for _ in range(len(account.residents)):
             victim = next(iter(account.residents))
@@ -255,7 +251,14 @@ class Memory:
                     self._uncount(victim)
                     return victim
             account.residents.move_to_end(victim)
-        return drop_arena(1)
+        return self._drop_arena(account, 1)
+
+    def _drop_arena(self, account: Account, least: int) -> bool:
+        def is_unwanted(arena: Arena) -> bool:
+            is_charged = account is self.total or arena.account_address == account.address
+            return is_charged and arena.size >= least
+
+        return self.arenas.drop(is_unwanted, most=1)
 
 
 def _is_first(claim: Claim, account: Account) -> bool:

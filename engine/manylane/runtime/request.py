@@ -229,7 +229,7 @@ class Request(Execution):
         if status == "ok":
             tally.latencies_ns.append(ended_ns - submitted_ns)
             identity.tally.latencies_ns.append(ended_ns - submitted_ns)
-            if run and (plan := run.plan):
+            if run and (plan := run.plan) and not (self.has_needed_python and self.step):
                 # One run that was interrupted, or found the caches cold, says little of the next.
                 most_ns = plan.expected_ns * 5 // 4 + 1000
                 plan.expected_ns = cpu_ns - ahead_ns if cpu_ns < most_ns else most_ns

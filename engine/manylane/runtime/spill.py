@@ -11,6 +11,8 @@ from manylane.errors import OverloadedError
 from manylane.graph import Array
 from manylane.limits import MAX_SPILL_BYTES
 
+_MOST_VIEWS = 16  # POSIX promises no more
+
 
 class SpillFile:
     """A temporary file that has no name, so it is private and goes when the process does.
@@ -45,14 +47,18 @@ class SpillFile:
             ) from error
         return offset
 
-    def read(self, offset: int, into: Array) -> None:
+    def read(self, offset: int, *into: Array) -> None:
+        """Fills arrays of bytes that were stored one after another."""
         assert self._file is not None
+        views = [each.data for each in into]
         try:
-            done = 0
-            while done < into.nbytes:
-                if not (count := os.preadv(self._file.fileno(), [into.data[done:]], offset + done)):
+            while views:
+                if not (count := os.preadv(self._file.fileno(), views[:_MOST_VIEWS], offset)):
                     raise OSError("the file is cut short")
-                done += count
+                offset += count
+                while views and count >= len(views[0]):
+                    count -= len(views.pop(0))
+                views[:1] = [each[count:] for each in views[:1]]
         except OSError as error:
             raise OverloadedError(f"evicted weights could not be read back: {error}") from error
 

@@ -61,6 +61,13 @@ class MappedBlock(Block):
         super().__init__(nbytes)
         self.file = file
 
+    def bring_in(self) -> None:
+        try:
+            self.file.bring_in()
+        except OSError as error:
+            cause = f"evicted weights could not be read back from the network cache: {error}"
+            raise OverloadedError(cause) from error
+
 
 class Weights:
     """One load's claim on the store."""
@@ -115,8 +122,7 @@ class WeightStore:
     def hold(self, weights: Weights) -> None:
         with self.lock:
             if not weights.held:
-                for block in weights.blocks:
-                    self._read_back(block)
+                self._read_back(weights.blocks)
                 self._count_holder(weights, held=True)
 
     def evict(self, weights: Weights) -> None:
@@ -157,7 +163,7 @@ class WeightStore:
 
     def _join(self, weights: Weights, block: Block) -> None:
         if block not in weights.blocks:
-            self._read_back(block)
+            self._read_back([block])
             block.users += 1
             block.holders += 1
             weights.blocks.add(block)
@@ -168,19 +174,21 @@ class WeightStore:
         for block in weights.blocks:
             block.holders += 1 if held else -1
 
-    def _read_back(self, block: Block) -> None:
-        if block.in_memory:
-            return
-        if isinstance(block, PrivateBlock):
-            assert block.spot is not None
-            self.spill.read(block.spot, block.pages.bytes)
-        elif isinstance(block, MappedBlock):
-            try:
-                block.file.bring_in()
-            except OSError as error:
-                cause = f"evicted weights could not be read back from the network cache: {error}"
-                raise OverloadedError(cause) from error
-        block.in_memory = True
+    def _read_back(self, blocks: Iterable[Block]) -> None:
+        """Blocks that are neighbours on disk take one read, and so one wait for the GIL."""
+        away = [block for block in blocks if not block.in_memory]
+        runs: dict[int, list[Array]] = {}
+        start = end = -1
+        for block in away:
+            if isinstance(block, MappedBlock):
+                block.bring_in()
+            elif isinstance(block, PrivateBlock) and block.spot is not None:
+                start, end = start if block.spot == end else block.spot, block.spot + block.nbytes
+                runs.setdefault(start, []).append(block.pages.bytes)
+        for start, arrays in runs.items():
+            self.spill.read(start, *arrays)
+        for block in away:
+            block.in_memory = True
 
     def _write_out(self, blocks: Iterable[Block]) -> None:
         for block in blocks:

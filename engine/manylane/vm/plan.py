@@ -23,6 +23,7 @@ _LONGEST_WITH_THE_GIL = 20_000
 """In words of a plan, which take some 100 microseconds. Getting the GIL back can take longer."""
 _BLANK_TASK = array("q", [0] * layout.ARRAYS)
 _SIGNATURE = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+_WITH_THE_GIL, _WITHOUT_IT = ctypes.PYFUNCTYPE(*_SIGNATURE), ctypes.CFUNCTYPE(*_SIGNATURE)
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # quicker than `.ctypes`
 
 
@@ -50,8 +51,9 @@ class Planner:
         tables = [each for table in owners for each in (table.ctypes.data, len(table))]
         self._description = (ctypes.c_int64 * (len(tables) + 4))(*tables, arguments, *starts)
         self._set_arguments: Any = struct.Struct(blueprint.argument_types).pack_into
-        kind = ctypes.PYFUNCTYPE if self._size <= _LONGEST_WITH_THE_GIL else ctypes.CFUNCTYPE
-        self._plan = kind(*_SIGNATURE)(routine)
+        self._plan = (_WITH_THE_GIL if self._size <= _LONGEST_WITH_THE_GIL else _WITHOUT_IT)(
+            routine
+        )
         shapes = [each.shape for each in blueprint.outputs]
         self._results = np.array([blueprint.parallel, *itertools.chain(*shapes)], np.intp)
         edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=1))

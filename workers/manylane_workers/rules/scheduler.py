@@ -41,6 +41,9 @@ from manylane_workers.rules.state import (
 LONG_SLICE_NS = 100_000_000
 """The slice of a job without rivals. A caller that runs its own job notices Ctrl-C after it."""
 SHORT_NS = 400_000
+TIMES_TO_GIVE_WAY = 4
+LATE_NS, BUSY_NS = 100_000, 5_000_000
+"""A loop that has not heard its bell for longer than the second has other things to do."""
 
 
 def submit(board: Board, job: Job) -> None:
@@ -78,7 +81,7 @@ def choose(board: Board, slot: Slot, now_ns: int) -> None:
     if queue and not (wants_help and deserves_help(board, queue)):
         job = next_job(queue)
         if board.ringing and queue is not slot.last_queue and job.expected_ns >= SHORT_NS:
-            give_way(board)  # to the caller of the job that went ahead
+            give_way(board, TIMES_TO_GIVE_WAY)  # to the caller of the job that went ahead
         slot.is_native = _needs_no_python(board, job, now_ns)
         _begin_slice(board, slot, job, now_ns)
     elif wants_help or slot.lingers:
@@ -174,5 +177,8 @@ def _end(board: Board, job: Job, rings: bool, now_ns: int) -> None:
     else:
         board.ended = job
     board.last_ended = job
-    if rings and job.bell:
+    if rings and job.bell and not job.bell.rung:
+        job.bell.rung_ns = now_ns
         ring(board, job.bell)
+    elif rings and job.bell and not board.asleep and LATE_NS < now_ns - job.bell.rung_ns < BUSY_NS:
+        give_way(board, 1)  # Its loop may be waiting for a core.

@@ -11,7 +11,6 @@ BRIEF_BACKLOG_NS = 400_000
 """How much may wait for a worker that is on brief jobs. Another would take their callers' core."""
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
-TIMES_TO_GIVE_WAY = 4
 
 
 def dispatch(board: Board) -> None:
@@ -98,11 +97,11 @@ def end_long_slices(board: Board, rival: Queue) -> None:
         slot = slot.next
 
 
-def give_way(board: Board) -> None:
+def give_way(board: Board, times: int) -> None:
     """With all cores busy, Linux may leave a woken thread waiting for milliseconds, on any."""
     slot = board.slots
     while slot:
-        slot.lane.give_way = TIMES_TO_GIVE_WAY
+        slot.lane.give_way = times
         slot = slot.next
 
 

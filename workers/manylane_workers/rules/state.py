@@ -11,8 +11,8 @@ NEW, QUEUED, RUNNING, WAITING, ENDED = range(5)
 """A job's states. One that is WAITING lacks memory, and has given up its slot."""
 SUCCEEDED, FAILED, TIMED_OUT, STOPPED = range(4)
 """A job's verdicts."""
-PAUSED, FINISHED, BROKEN, BLOCKED = range(4)
-"""How a slice of a job can end."""
+PAUSED, FINISHED, BROKEN, BLOCKED, PROVIDED = range(5)
+"""How a slice of a job can end. With the last, Python leaves the rest of it to machine code."""
 ASLEEP, CALLED, BUSY, ASSISTING = range(4)
 """A slot's states."""
 
@@ -174,6 +174,7 @@ class Bell(Record):
     read_end: int
     rung: bool
     """It is not rung again until it has been heard."""
+    rung_ns: int
     next: Bell
 
 

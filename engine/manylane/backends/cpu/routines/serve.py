@@ -71,6 +71,7 @@ from manylane_workers.rules.state import (
     NO_SLOT,
     NO_TENANT,
     PAUSED,
+    PROVIDED,
     Bell,
     Board,
     Slot,
@@ -97,7 +98,7 @@ def serve(order: int, board_address: int, subject: int, value: int) -> int:
         _unlock(board)
         if order > BORROW_NATIVELY or not subject or not at(subject, NO_SLOT).is_native:
             return subject
-    return _work(board, at(subject, NO_SLOT), order != WORK, value)
+    return _work(board, at(subject, NO_SLOT), order != WORK or value == PROVIDED, value)
 
 
 @inline
@@ -133,7 +134,7 @@ def _run_task(slot: Slot) -> int:
     """The thread's own clock takes a system call to read, which a brief job would notice."""
     job, lane = slot.job, address_of(slot.lane)
     is_brief, arena = job.expected_ns < BRIEF_NS, job.arena.start if job.arena else 0
-    start = slot.began_ns if is_brief else thread_clock_ns()
+    start = clock_ns() if is_brief else thread_clock_ns()
     ending = call_routine(job.step, job.task, lane, arena, slot.until_ns)
     spent = min(clock_ns() - start, SHORT_NS) if is_brief else thread_clock_ns() - start
     job.unbilled_ns += spent + typed(lane, np.int64)[ASSISTED_NS]

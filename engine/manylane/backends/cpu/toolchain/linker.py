@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 
-from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.isa import Target, current_target
 from manylane.backends.cpu.toolchain.kernel import Kernel, find_kernel, load_kernels
 from manylane.executable.layout import ADVANCE, ALLOCATOR, ASSIST, PLAN, SERVE
 
@@ -16,15 +17,17 @@ ROUTINES |= {SERVE: "serve.serve"} | {name: f"meter.{name}" for name in ALLOCATO
 
 def link(symbols: Sequence[str]) -> list[int]:
     """Blocks, and compiles what is not in the cache."""
-    kernels = [*map(_find, symbols)]
+    target = current_target()
+    kernels = [_find(target, symbol) for symbol in symbols]
     load_kernels(kernels)
     return [kernel.address for kernel in kernels]
 
 
 def routines(symbols: Iterable[str] = ROUTINES) -> dict[str, Kernel]:
-    return {symbol: _find(symbol) for symbol in symbols}
+    return {symbol: _find(current_target(), symbol) for symbol in symbols}
 
 
-def _find(symbol: str) -> Kernel:
+@functools.cache
+def _find(target: Target, symbol: str) -> Kernel:
     name, options = (ROUTINES[symbol], {}) if symbol in ROUTINES else json.loads(symbol)
-    return find_kernel(current_target(), name, **options)
+    return find_kernel(target, name, **options)
