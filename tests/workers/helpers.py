@@ -74,7 +74,7 @@ class Stubborn(Quick):
 @contextmanager
 def running_pool(slots, is_green=False):
     pool = Pool(slots, state.Account())
-    pool.power(*link([SERVE, ASSIST]), Crew(slots).lanes, is_green)
+    pool.power(*link([SERVE, ASSIST]), Crew(slots).lanes + Crew(1).lanes, is_green)
     lives = [("worker", partial(pool.work, index)) for index in range(slots)]
     host = Host(lives, lambda _: pool.release())
     host.start()

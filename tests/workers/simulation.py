@@ -33,7 +33,7 @@ class Machine:
         self.now, self.board = 1, state.Board(slice_ns=SLICE_NS, long_slice_ns=100 * MS)
         board = self.board
         board.policy, board.ledger = state.Policy(count), state.Ledger()
-        board.policy.floor = state.Tenant()
+        board.policy.floor, board.spare = state.Tenant(), state.Slot()
         self.slots = [state.Slot(index) for index in range(count)]
         for slot in self.slots:
             slot.lane, slot.bell = state.Lane(), state.Bell()

@@ -158,6 +158,26 @@ def test_a_light_tenant_gets_a_slot_at_the_next_pause_of_a_flood():
         assert job.started_ns - start <= machine.ITEM_NS
 
 
+def test_only_a_short_job_that_would_interrupt_machine_code_next_may_run_on_its_caller():
+    machine, heavy, light = Machine(2), Tenant("heavy"), Tenant("light")
+    short = Work(light.queues[LOW], slots.JUMP_NS - 1)
+    assert not slots.may_jump(machine.board, short)
+    machine.flood(heavy.queues[MEDIUM], 45 * MS, 8)
+    machine.run(250 * MS)
+    assert not slots.may_jump(machine.board, short)
+    for slot in machine.slots:
+        slot.is_native = True
+    others = [Work(heavy.queues[HIGH], 1), Work(heavy.queues[LOW], 1), Work(short.queue, MS)]
+    assert [slots.may_jump(machine.board, x) for x in (short, *others)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    machine.submit(Work(light.queues[HIGH], MS))
+    assert not slots.may_jump(machine.board, short)
+
+
 def test_a_short_backlog_of_brief_jobs_wakes_one_worker_and_a_long_one_more():
     machine, queue = Machine(2), Tenant("t").queues[MEDIUM]
     for count in range(1, 30):

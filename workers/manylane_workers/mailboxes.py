@@ -29,6 +29,8 @@ class Mailbox:
         self.home, self.bell, self._collect = weakref.ref(home), bell, collect
         self.bell_address = bell.address
         self.over: deque[Job] = deque()
+        self.has_run = False
+        """Whether the loop has run a job by itself since the last delivery."""
         self.is_closing = False
         """Set before the bell's last ring."""
 
@@ -56,6 +58,7 @@ class AsyncioMailbox(Mailbox):
         return future if seconds is None else resolved_within(future, seconds)
 
     def deliver(self, bell_address: int = 0) -> None:
+        self.has_run = False
         try:
             self._collect(bell_address)
         finally:
@@ -92,6 +95,7 @@ class TrioMailbox(Mailbox):
             await job.waiter.wait()
 
     def deliver(self, bell_address: int = 0) -> None:
+        self.has_run = False
         self._collect(bell_address)
         while self.over:
             if (event := self.over.popleft().waiter) is not None:

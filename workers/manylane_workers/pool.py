@@ -2,7 +2,8 @@
 
 Guarantees:
 
-- At most one thread works on a slot, and at most one advances a job.
+- At most one thread works on a slot, and at most one advances a job. A caller may work on one
+  more, the spare, for less than a millisecond, in place of interrupting a worker.
 - A job that was accepted ends exactly once, is then finished, and is then over. `run` and
   `run_blocking` never return or raise before that.
 - No slot sleeps while a job is ready, except that a short backlog of brief jobs has one worker.
@@ -32,7 +33,7 @@ from manylane_workers.bells import LockBell, PipeBell, new_lock
 from manylane_workers.jobs import Job, Tenant
 from manylane_workers.mailboxes import AsyncioMailbox, Mailbox, TrioMailbox
 from manylane_workers.rules import orders, state
-from manylane_workers.rules.orders import BORROW, BORROW_NATIVELY, COLLECT, SUBMIT, WORK
+from manylane_workers.rules.orders import BORROW, BORROW_NATIVELY, COLLECT, JUMP, SUBMIT, WORK
 from manylane_workers.rules.policy import SLICE_NS
 from manylane_workers.rules.scheduler import LONG_SLICE_NS
 from manylane_workers.rules.slots import BRIEF_NS
@@ -99,11 +100,16 @@ class Pool:
         self._spare_pipes: list[PipeBell] = []
 
     def power(self, serve: int, assist: int, lanes: Sequence[Any], is_green: bool) -> None:
-        """Gives it its machine code, and for each slot an object with the `address` of a `Lane`."""
+        """Gives it its machine code, and objects with the `address` of a `Lane`.
+
+        There is one for each slot, and one more that the others do not assist.
+        """
         board = self.board
         self._lanes, self._bell_kind = lanes, PipeBell if is_green else LockBell
         board.mutex, board.assist, board.slots = new_lock(), assist, state.NO_SLOT
-        for slot, lane in zip(self._slots[::-1], lanes[::-1], strict=True):
+        board.spare = state.Slot()
+        board.spare.lane = state.Lane.from_address(lanes[-1].address)
+        for slot, lane in zip(self._slots[::-1], lanes[-2::-1], strict=True):
             slot.lane, slot.bell = state.Lane.from_address(lane.address), self._bell_kind()
             slot.next = slot.next_asleep = board.slots
             board.slots = board.asleep = slot
@@ -134,12 +140,14 @@ class Pool:
                 pass
             elif len(self.jobs) > 1 or mailbox.over:
                 job.crowded = True
-                self._quickly(SUBMIT, self._board, job.address, 0)
+                order = SUBMIT if mailbox.over or mailbox.has_run else JUMP
+                self._quickly(order, self._board, job.address, -1)
             else:  # The loop would spend as long on handing a lone brief job over as on doing it.
                 order = BORROW_NATIVELY if job.expected_ns < BRIEF_NS else SUBMIT
                 self._quickly(order, self._board, job.address, -1)
             self._unsent.pop(job, None)
             if job.state == ENDED:
+                mailbox.has_run = True
                 await checkpoint()
                 mailbox.deliver()
             else:

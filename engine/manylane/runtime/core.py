@@ -117,7 +117,7 @@ class Core:
             with self.pool.lock:
                 if self._host and not self.pool.powered.is_open:
                     try:
-                        lanes = Crew(self.threads).lanes
+                        lanes = Crew(self.threads).lanes + Crew(1).lanes
                         self.pool.power(serve, assist, lanes, self._host.is_green())
                     except OSError as error:
                         raise _cannot_start(error) from error

@@ -18,27 +18,29 @@ BORROW = 1
 """
 BORROW_NATIVELY = 2
 """The same, but it queues a job that needs Python."""
-SUBMIT = 3
-STOP = 4
+JUMP = 3
+"""The same, but it takes only the spare slot."""
+SUBMIT = 4
+STOP = 5
 """`value` is the verdict."""
-RECRUIT = 5
-WATCH = 6
+RECRUIT = 6
+WATCH = 7
 """Gives a job the bell `value`, and says whether it has ended already."""
-COLLECT = 7
+COLLECT = 8
 """Moves the ended jobs behind any that Ctrl-C has left in `collected`, and gives the first.
 
 A bell that is given with it is heard, and its pipe is read.
 """
-RING = 8
-CHARGE = 9
+RING = 9
+CHARGE = 10
 """Charges a tenant `value` nanoseconds. Says whether it is ahead of another that waits."""
-REWEIGH = 10
+REWEIGH = 11
 """`value` is the address of a tenant that has the new stride."""
-LEND = 11
+LEND = 12
 """`value` is an arena on offer, or zero. Gives the account that has no room, or zero."""
-TAKE_BACK = 12
-RETIRE = 13
-MARK = 14
-EVICT = 15
+TAKE_BACK = 13
+RETIRE = 14
+MARK = 15
+EVICT = 16
 """Marks a residence as not resident, unless it is pinned. Says whether it did."""
-CLOSE = 16
+CLOSE = 17

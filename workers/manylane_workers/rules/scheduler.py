@@ -6,6 +6,7 @@ After any of these, `slots.dispatch` is due, and then the bells in `board.ringin
 from __future__ import annotations
 
 from manylane_workers.rules.ledger import SMALL_BYTES, admits, lend, take_back
+from manylane_workers.rules.orders import BORROW, JUMP
 from manylane_workers.rules.policy import add, charge, next_job, next_queue, remove, reserve, start
 from manylane_workers.rules.slots import (
     deserves_help,
@@ -13,6 +14,7 @@ from manylane_workers.rules.slots import (
     give_way,
     is_contested,
     is_sharing,
+    may_jump,
     recruit,
     ring,
 )
@@ -54,17 +56,21 @@ def submit(board: Board, job: Job) -> None:
         job.resumed = True
 
 
-def borrow(board: Board, job: Job, borrower: int, natively: bool, now_ns: int) -> Slot:
-    """Starts a new job on a sleeping worker's slot, for its caller to run, unless others wait."""
+def borrow(board: Board, job: Job, borrower: int, order: int, now_ns: int) -> Slot:
+    """Starts a new job on a slot for its caller to run, if that keeps nobody waiting."""
     slot, policy = board.asleep, board.policy
-    if not slot or policy.ready_queues or job.queue.started >= policy.slots:
-        return NO_SLOT
     if job.state != NEW or now_ns >= job.deadline_ns:
         return NO_SLOT
-    slot.is_native = _needs_no_python(board, job, now_ns)
-    if natively and not slot.is_native:
+    if may_jump(board, job):
+        slot = board.spare
+    elif order == JUMP or not slot or policy.ready_queues or job.queue.started >= policy.slots:
         return NO_SLOT
-    board.asleep, slot.borrower = slot.next_asleep, borrower
+    slot.is_native = _needs_no_python(board, job, now_ns)
+    if not slot.is_native and (order != BORROW or slot is board.spare):
+        return NO_SLOT
+    if slot is not board.spare:
+        board.asleep = slot.next_asleep
+    slot.borrower = borrower
     _begin_slice(board, slot, job, now_ns)
     return slot
 
@@ -114,7 +120,8 @@ def end_slice(board: Board, slot: Slot, progress: int, now_ns: int) -> None:
         add(board.policy, job)
     if slot.borrower:
         slot.borrower = 0
-        _put_to_sleep(board, slot)
+        if slot is not board.spare:
+            _put_to_sleep(board, slot)
 
 
 def stop(board: Board, job: Job, verdict: int, now_ns: int) -> None:

@@ -9,6 +9,8 @@ BRIEF_NS = 40_000
 """A shorter job takes about as long as waking a thread does."""
 BRIEF_BACKLOG_NS = 400_000
 """How much may wait for a worker that is on brief jobs. Another would take their callers' core."""
+JUMP_NS = 600_000
+"""An event loop can be kept so long without its timers being late by a millisecond."""
 WORTH_HELP_NS = 1_000_000
 """A shorter job gets help from idle slots only: it would end before a switch had paid off."""
 
@@ -71,6 +73,25 @@ def deserves_help(board: Board, rival: Queue) -> bool:
             return True
         slot = slot.next
     return False
+
+
+def may_jump(board: Board, job: Job) -> bool:
+    """Whether a job would be the very next to interrupt machine code, and is soon done.
+
+    Its caller has a core at this moment, so it is quicker to run it there than to hand it over.
+    """
+    queue, rival = job.queue, next_queue(board.policy)
+    if job.expected_ns >= JUMP_NS or job.stretches or queue.is_ready or queue.started:
+        return False
+    if board.asleep or board.spare.borrower or (rival and not comes_before(queue, rival)):
+        return False
+    slot, interrupts = board.slots, False
+    while slot:
+        if slot.job and not slot.is_native:
+            return False
+        interrupts |= bool(slot.job) and outranks(queue, slot.job.queue)
+        slot = slot.next
+    return interrupts
 
 
 def is_sharing(board: Board, natively: bool) -> bool:

@@ -216,6 +216,8 @@ class Board(Record):
     policy: Policy
     ledger: Ledger
     slots: Slot
+    spare: Slot
+    """It has no worker, and is not among `slots`. Callers borrow it for urgent short jobs."""
     asleep: Slot
     called: int
     """Workers that are about to look for a job. Each passes the call on if it leaves any."""

@@ -26,7 +26,6 @@ from manylane_workers.rules.ledger import lend, mark, retire, take_back
 from manylane_workers.rules.links import lead
 from manylane_workers.rules.orders import (
     AWAKEN,
-    BORROW_NATIVELY,
     CHARGE,
     CLOSE,
     COLLECT,
@@ -96,7 +95,7 @@ def serve(order: int, board_address: int, subject: int, value: int) -> int:
         _lock(board)
         subject = _obey(board, order, subject, value)
         _unlock(board)
-        if order > BORROW_NATIVELY or not subject or not at(subject, NO_SLOT).is_native:
+        if order >= SUBMIT or not subject or not at(subject, NO_SLOT).is_native:
             return subject
     return _work(board, at(subject, NO_SLOT), order != WORK or value == PROVIDED, value)
 
@@ -156,7 +155,7 @@ def _obey(board: Board, order: int, subject: int, value: int) -> int:
     if order <= SUBMIT:
         slot = NO_SLOT
         if order != SUBMIT:
-            slot = borrow(board, job, value, order == BORROW_NATIVELY, now)
+            slot = borrow(board, job, value, order, now)
         if not slot:
             submit(board, job)
         return address_of(slot)
