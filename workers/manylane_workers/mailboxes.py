@@ -15,9 +15,9 @@ from manylane_workers.bells import PipeBell
 from manylane_workers.jobs import Job
 from manylane_workers.waiting import resolved_within
 
-ROUND_NS = 200_000
+ROUND_NS = 150_000
 """The tasks that go on in one round of a loop keep its timers and sockets waiting so long."""
-LEAST_WAKES = 4
+LEAST_WAKES = 2
 SLOW_ROUND_NS = 5_000_000
 """A loop that is so slow anyway has all its tasks woken at once."""
 
@@ -73,7 +73,7 @@ class AsyncioMailbox(Mailbox):
     def _wake_some(self) -> None:
         over, now = self.over, monotonic_ns()
         round_ns, self._round_ns = now - self._round_ns + 1, now
-        most = max(LEAST_WAKES, len(over) // 8, self._woken * ROUND_NS // round_ns)
+        most = max(LEAST_WAKES, len(over) // 16, self._woken * ROUND_NS // round_ns)
         self._woken = len(over) if round_ns > SLOW_ROUND_NS else min(most, len(over))
         for _ in range(self._woken):
             if (future := over.popleft().waiter) and not future.done():

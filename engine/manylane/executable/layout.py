@@ -64,6 +64,7 @@ FAILED_STEP = 5
 FAILED_STATUS = 6
 ARRAY_COUNT = 7
 ARRAYS = 8
+ARRAY_DATA_WORD = object.__basicsize__ // 8  # NumPy's ABI: the data pointer follows the header
 
 # A lane. Words that different threads write are 128 bytes apart.
 PAUSE = 0  # set by the pool, to make this lane's thread return

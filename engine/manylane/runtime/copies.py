@@ -12,6 +12,7 @@ import numpy as np
 from manylane.graph import Array, Value
 from manylane.runtime.conversion import obstacle
 from manylane.runtime.pages import unpooled_array
+from manylane.vm.plan import data_address
 
 SHARED_BYTES = 16 << 10
 """From this size on, waiting requests for one array share one copy of it."""
@@ -62,4 +63,4 @@ def _same(copy: Array, value: Array) -> bool:
     if copy.shape != value.shape or copy.dtype != value.dtype:
         return False
     compare = _compare if value.nbytes <= GIL_BYTES else _compare_without_gil
-    return not compare(copy.ctypes.data, value.ctypes.data, value.nbytes)
+    return not compare(data_address(copy), data_address(value), value.nbytes)

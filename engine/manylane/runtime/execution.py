@@ -17,7 +17,7 @@ from manylane.runtime.meter import Meter
 from manylane.runtime.pages import unpooled_array
 from manylane.runtime.version import TenantState, Version
 from manylane.vm import Lane, Run
-from manylane.vm.plan import Plan
+from manylane.vm.plan import Plan, data_address
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.rules import orders
 from manylane_workers.rules.ledger import SMALL_BYTES
@@ -56,7 +56,7 @@ class Execution(Claim):
 
     def be_timed(self) -> None:
         self.stretch_rows = np.empty((MAX_STRETCHES, 3), np.int64)
-        self.stretches = self.stretch_rows.ctypes.data
+        self.stretches = data_address(self.stretch_rows)
 
     def new_run(self) -> Run:
         """An array of `out` that kernels cannot write is filled from one that they can."""

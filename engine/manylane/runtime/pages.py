@@ -13,6 +13,7 @@ import numpy as np
 from manylane.errors import OverloadedError
 from manylane.executable.layout import UNPOOLED_BYTES
 from manylane.graph import Array, DType
+from manylane.vm.plan import data_address
 
 HUGE_PAGE = 2 << 20
 _MEGABYTE = 1 << 20
@@ -58,9 +59,9 @@ class Pages:
         except (OSError, OverflowError) as error:
             raise OverloadedError(f"the system has no {nbytes:,} bytes to give: {error}") from error
         whole = np.frombuffer(self._mapping, np.uint8)
-        start = -whole.ctypes.data % HUGE_PAGE if huge else 0
+        start = -data_address(whole) % HUGE_PAGE if huge else 0
         self.bytes = whole[start : start + nbytes]
-        self.address: int = self.bytes.ctypes.data
+        self.address: int = data_address(self.bytes)
         if huge:
             with suppress(OSError):  # A kernel may be built without huge pages.
                 self._mapping.madvise(mmap.MADV_HUGEPAGE, start, huge)

@@ -24,7 +24,11 @@ _LONGEST_WITH_THE_GIL = 20_000
 _BLANK_TASK = array("q", [0] * layout.ARRAYS)
 _SIGNATURE = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
 _WITH_THE_GIL, _WITHOUT_IT = ctypes.PYFUNCTYPE(*_SIGNATURE), ctypes.CFUNCTYPE(*_SIGNATURE)
-_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # quicker than `.ctypes`
+
+
+def data_address(array: Array) -> int:
+    """`array.ctypes.data`, in a tenth of the time."""
+    return ctypes.c_int64.from_address(id(array) + 8 * layout.ARRAY_DATA_WORD).value
 
 
 class Planner:
@@ -42,18 +46,14 @@ class Planner:
         *starts, self._size = itertools.accumulate(
             [registers, len(blueprint.words), steps, scratch]
         )
-        self.nbytes, self.tape_offset, self.steps_offset = (
-            8 * self._size,
-            8 * starts[0],
-            8 * starts[1],
-        )
+        self.nbytes = 8 * self._size
+        self.tape_offset, self.steps_offset = 8 * starts[0], 8 * starts[1]
         self.arrays = len(blueprint.lengths) - keyed + len(blueprint.outputs)
-        tables = [each for table in owners for each in (table.ctypes.data, len(table))]
+        tables = [each for table in owners for each in (data_address(table), len(table))]
         self._description = (ctypes.c_int64 * (len(tables) + 4))(*tables, arguments, *starts)
         self._set_arguments: Any = struct.Struct(blueprint.argument_types).pack_into
-        self._plan = (_WITH_THE_GIL if self._size <= _LONGEST_WITH_THE_GIL else _WITHOUT_IT)(
-            routine
-        )
+        kind = _WITH_THE_GIL if self._size <= _LONGEST_WITH_THE_GIL else _WITHOUT_IT
+        self._plan = kind(routine)
         shapes = [each.shape for each in blueprint.outputs]
         self._results = np.array([blueprint.parallel, *itertools.chain(*shapes)], np.intp)
         edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=1))
@@ -65,7 +65,7 @@ class Planner:
         """None if they fail a guard. Raises `ModelError` if they fail a check."""
         words = np.empty(self._size, np.int64)
         self._set_arguments(words, 0, *arguments)
-        address = _address_of(_first_byte(words.data))
+        address = data_address(words)
         answer = self._plan(self._description, address)
         if answer >= 0:
             results = words[self._results].tolist()
@@ -132,7 +132,7 @@ def _places(blueprint: Blueprint, kernels: Sequence[int]) -> Array:
     storage, number = blueprint.buffers[:, layout.STORAGE], blueprint.buffers[:, layout.NUMBER]
     places = (layout.FIRST_ARRAY_BASE + number.astype(np.int64)) << layout.OFFSET_BITS
     places[storage == layout.ARENA] = 0
-    weights = [each.ctypes.data for each in blueprint.weights]
+    weights = [*map(data_address, blueprint.weights)]
     for kind, addresses in ((layout.KERNEL, kernels), (layout.WEIGHT, weights)):
         places[storage == kind] = np.array(addresses, np.int64)[number[storage == kind]]
     return places

@@ -25,6 +25,7 @@ from manylane.backends.cpu.vectors.system import (
 from manylane.executable.layout import (
     ARENA_BASE,
     ARRAY_COUNT,
+    ARRAY_DATA_WORD,
     ARRAYS,
     ASSISTED_NS,
     BASES,
@@ -70,7 +71,6 @@ TURN_SHIFT = 2 * ITEM_BITS
 SPINS_BEFORE_YIELDING = 500  # some 10 to 20 microseconds
 LINGER_NS = 200_000
 ITEMS_PER_CLOCK_READ = 4
-ARRAY_DATA_WORD = object.__basicsize__ // 8  # NumPy's ABI: the data pointer follows the header
 
 
 @routine

@@ -43,7 +43,7 @@ def fits_half(weights: Array) -> bool:
     """Whether these are float32 weights of which float16 would lose nothing."""
     with np.errstate(over="ignore"):
         return weights.dtype == np.float32 and all(
-            np.array_equal(row, row.astype(np.float16)) for row in weights
+            np.array_equal(row, row.astype(np.float16)) for row in (weights.flat[:4], *weights)
         )
 
 
