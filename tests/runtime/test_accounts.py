@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import onnx.parser
 import pytest
+from onnx import helper
 
 import manylane as ml
 from manylane.runtime import arenas
@@ -126,6 +127,15 @@ async def test_a_strict_tenants_load_counts_its_file_its_folding_and_its_layers(
     assert h.is_linear(await net.infer(h.rows()), h.rows())
     await net.unload()
     assert not any(each.working_bytes for each in runtime.statistics().tenants.values())
+
+
+async def test_a_strict_tenant_can_load_a_sixth_of_its_budget(runtime):
+    runtime.set_tenant("a", memory_budget=30 * MEGABYTE, strict=True)
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    weights = h.rows(0, 5 * ROWS_IN_A_MEGABYTE).T / 3
+    source = h.model([node], [h.info("x")], [h.info("y", shape=None)], w=weights)
+    net = await runtime.load(source, tenant="a")
+    np.testing.assert_allclose(net.run(h.rows())[0], h.rows() @ weights, atol=1e-3)
 
 
 async def test_a_strict_tenant_cannot_pile_up_networks_that_have_no_weights(runtime):

@@ -25,7 +25,7 @@ def join_batch(request: Request, most: int) -> None:
             batch = Batch(request, key)
         request.is_held, request.group, batch.members[request] = True, batch, None
         if batch.state == NEW:
-            pool.accept(batch, {})
+            pool.accept(batch, request.tenant.batches)
             request.version.requests[batch], batches[key] = None, batch
             pool.submit(batch)
 

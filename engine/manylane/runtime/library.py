@@ -18,7 +18,6 @@ from manylane.graph import Graph
 from manylane.profiling.profiler import Profiler
 from manylane.runtime.network_cache import Entry, NetworkCache
 from manylane.runtime.options import Properties
-from manylane.runtime.pages import trim_heap
 from manylane.runtime.ports import Ports
 from manylane.runtime.weights import Weights, WeightStore
 from manylane.sources import Fetched, Located, digest, fetch, locate
@@ -64,9 +63,7 @@ class Library:
             with profiler.phase("network_cache"):
                 if opened := self._recall(self._cache, located, properties):
                     return *opened, profiler
-        model, weights = self._open_anew(located, properties, profiler)
-        trim_heap(weights.nbytes)
-        return model, weights, profiler
+        return *self._open_anew(located, properties, profiler), profiler
 
     def close(self, model: Model, weights: Weights) -> None:
         with self._lock:

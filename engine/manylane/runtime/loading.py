@@ -14,6 +14,7 @@ from manylane.runtime.core import Core
 from manylane.runtime.footprint import Footprint, fixed_bytes
 from manylane.runtime.meter import prepare_meters
 from manylane.runtime.options import Properties
+from manylane.runtime.pages import trim_heap
 from manylane.runtime.version import Identity, Version
 from manylane.vm.segment import LinkedSegment
 from manylane_workers import Errand
@@ -52,6 +53,8 @@ def _load(
     footprint = Footprint(core.memory, core.pool, owner.account, errand.checkpoint)
     model, weights, profiler = footprint.watch(partial(core.library.open, source, properties))
     try:
+        if not profiler.phases.keys() <= {"network_cache"}:  # Something was read and compiled.
+            trim_heap(weights.nbytes)
         core.power()
         if not isinstance(model.program.body, LinkedSegment):
             prepare_meters()  # A budget may come at any time, and a worker must not compile.

@@ -149,4 +149,4 @@ class Lobby:
             self._pool.order(orders.MARK, account)
             self._call(account)
         elif not account.barred and waited_ns > PATIENCE_NS and not account.elders:
-            account.barred = bool(next(iter(account.waiting)).address)
+            account.barred = True

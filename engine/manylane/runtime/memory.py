@@ -88,10 +88,8 @@ class Memory:
     def spare_bytes(self, claim: Claim) -> int:
         """How much more a strict tenant's claim could have. Refuses any that cannot fit alone."""
         spare, is_strict = NEVER, claim.payer.strict
-        most = claim.occupant.weights.nbytes + claim.arena_bytes
-        if not is_strict and most <= min(
-            self.total.budget, claim.payer.budget, claim.occupant.owner.budget
-        ):
+        least = min(self.total.budget, claim.payer.budget, claim.occupant.owner.budget)
+        if not is_strict and claim.occupant.weights.nbytes + claim.arena_bytes <= least:
             return spare
         for account in self._accounts(claim):
             weights = claim.occupant.weights.nbytes * self._holds(account, claim)
@@ -104,28 +102,28 @@ class Memory:
                     f"but the memory_budget of {account.owner} is {account.budget:,} bytes"
                 )
             if is_strict and self._pays(account, claim):
-                spare = min(
-                    spare, account.budget - weights - working - account.aside + account.fixed
-                )
+                copies = account.aside - account.fixed
+                spare = min(spare, account.budget - weights - working - copies)
         return max(spare, 0)
 
     def _provide(self, claim: Claim, allowance: int) -> Account | None:
-        """It moves at most `allowance` bytes of weights."""
+        """Moves about `allowance` bytes of weights. With none, the store need not be locked."""
         occupant, claim.may_overdraw = claim.occupant, False
         if (cut := claim.slack_bytes - self.spare_bytes(claim)) > 0:
             claim.extra_bytes, claim.slack_bytes = claim.extra_bytes - cut, claim.slack_bytes - cut
-        if not occupant.resident and (allowance := allowance - occupant.weights.nbytes) < 0:
-            return self.total
-        accounts = self._accounts(claim)
+        accounts, is_patient = self._accounts(claim), allowance == NEVER
         while True:
             with self._pool.lock:
                 if barred := self._barred_in(accounts, claim):
                     return barred
+                short: Account | None
                 if occupant.resident:
                     if not (address := self.arenas.lend(claim)):
                         return None
                     short = self.total if address == self.total.address else claim.payer
-                elif not (short := self._short_of_weights(accounts, claim)):  # type: ignore[assignment]
+                elif not allowance or occupant.weights.nbytes > allowance:
+                    return self.total
+                elif not (short := self._short_of_weights(accounts, claim)):
                     self._count(occupant)  # Now, so that no run takes the room.
                 if short:
                     overdrew = claim.may_overdraw
@@ -138,7 +136,7 @@ class Memory:
                 self._restore(occupant)
             elif freed:
                 allowance -= self._evict(freed)
-            elif claim.may_overdraw or allowance < NEVER // 2:
+            elif claim.may_overdraw or not is_patient:
                 return short
             else:  # Weights that runs share can hide from `pinned`.
                 claim.may_overdraw = True

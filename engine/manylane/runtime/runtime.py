@@ -127,7 +127,7 @@ class Runtime:
                 holdings = {
                     "networks": tenant.versions,
                     "loads": tenant in core.loads.lines,
-                    "requests": tenant.pending or tenant.account.leases,
+                    "requests": tenant.pending or tenant.batches,
                 }
                 if held := [what for what, has in holdings.items() if has]:
                     raise UsageError(f"tenant {name!r} still has {' and '.join(held)}")

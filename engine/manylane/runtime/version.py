@@ -18,12 +18,14 @@ MAX_PENDING = 16_384
 class TenantState(Tenant):
     """A tenant of the pool, with its memory and its counts."""
 
-    __slots__ = ("account", "max_pending", "tally", "versions")
+    __slots__ = ("account", "batches", "max_pending", "tally", "versions")
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.account, self.tally = Account(f"tenant {name!r}"), Tally()
         self.max_pending = MAX_PENDING
+        self.batches: dict[Job, None] = {}
+        """Jobs that run for its requests, and can outlast them."""
         self.versions = 0
         """How many of its loads have not been freed."""
 
