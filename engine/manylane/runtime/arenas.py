@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import addressof
 from time import monotonic_ns
 
-from manylane.runtime.pages import Pages, round_up
+from manylane.runtime.pages import HUGE_PAGE, Pages, round_up
 from manylane_workers import Job, Pool
 from manylane_workers.rules import orders, state
 
@@ -24,8 +24,12 @@ def arena_size(nbytes: int) -> int:
 
 
 class Arena(state.Arena):
-    def __init__(self, size: int) -> None:
-        self.pages = Pages(size)
+    def __init__(self, size: int, outgrown: Arena | None) -> None:
+        """A small one has addresses to spare, so that its successor need not fault its pages in."""
+        if outgrown and size <= outgrown.pages.bytes.size:
+            self.pages: Pages = outgrown.pages
+        else:
+            self.pages = Pages(max(size, HUGE_PAGE - mmap.PAGESIZE))
         self.start, self.size = self.pages.address, size
 
 
@@ -44,20 +48,20 @@ class Arenas:
         lacking = self._pool.order(orders.LEND, job)
         if lacking and job.arena_bytes and not job.arena_address:
             size = job.arena_bytes
-            self.drop(lambda idle: size // 2 <= idle.size < size, most=1)  # It has been outgrown.
-            arena = Arena(size)
+            outgrown = self.drop(lambda idle: size // 2 <= idle.size < size, most=1)
+            arena = Arena(size, outgrown.pop() if outgrown else None)
             self._all[addressof(arena)] = arena
             if lacking := self._pool.order(orders.LEND, job, addressof(arena)):
                 del self._all[addressof(arena)]
         return lacking
 
-    def drop(self, is_unwanted: Callable[[Arena], bool], most: int | None = None) -> bool:
-        """Gives idle arenas back to the system, the longest idle first. Says if there were any."""
-        unwanted = [*filter(is_unwanted, reversed(self._idle()))][:most]
-        for arena in unwanted:
-            if self._pool.order(orders.RETIRE, arena):
-                del self._all[addressof(arena)]
-        return bool(unwanted)
+    def drop(self, is_unwanted: Callable[[Arena], bool], most: int | None = None) -> list[Arena]:
+        """Lets go of idle arenas, the longest idle first, and gives them."""
+        dropped: list[Arena] = []
+        for arena in filter(is_unwanted, reversed(self._idle())):
+            if len(dropped) != most and self._pool.order(orders.RETIRE, arena):
+                dropped.append(self._all.pop(addressof(arena)))
+        return dropped
 
     def sweep(self) -> bool:
         """Drops those that have been idle for too long, or are too many. Says if more may be."""

@@ -256,7 +256,7 @@ class Memory:
             is_charged = account is self.total or arena.account_address == account.address
             return is_charged and arena.size >= least
 
-        return self.arenas.drop(is_unwanted, most=1)
+        return bool(self.arenas.drop(is_unwanted, most=1))
 
 
 def _is_first(claim: Claim, account: Account) -> bool:
