@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import manylane as ml
 from manylane.operators import OPERATORS
@@ -176,3 +177,33 @@ def test_a_loop_appends_in_place_and_gives_out_lists():
     assert {type(each["t"]) for each in shown if "t" in each} == {list}
     first = growing(given)
     assert OPERATORS["SequenceInsert"].compute(first, noise(2)).items is first.items
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "Transpose <perm = [1, 0]> (x)",
+        "Transpose <perm = [0]> (w)",
+        "Softmax <axis = 3> (x)",
+        "MaxPool <kernel_shape = [2, 2]> (x)",
+        "Conv(x, w)",
+        "MatMul(w, x)",
+        "Concat <axis = 2> (x, w)",
+        "Flatten <axis = 4> (x)",
+    ],
+)
+def test_a_layer_that_cannot_fit_is_not_rewritten_and_fails_only_if_its_branch_runs(layer):
+    source = model(
+        f"""g (bool taken, float[1] x) => (float[] y) {{
+            y = If(taken) <
+                then_branch = t () => (float[] misfit) {{ misfit = {layer} }},
+                else_branch = e () => (float[1] negated) {{ negated = Neg(x) }}
+            >
+        }}""",
+        w=noise(1, 1, 3, 3),
+    )
+    with ml.Runtime(threads=1) as runtime:
+        network = runtime.load_blocking(source)
+        assert network.run({"taken": False, "x": [2]})[0].tolist() == [-2]
+        with pytest.raises(ml.InputError, match=layer[:4]):
+            network.run({"taken": True, "x": [2]})

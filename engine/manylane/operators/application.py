@@ -51,6 +51,16 @@ def infer(layer: Layer, *, certain: bool = True) -> None:
             check_size(tensor.shape or (), tensor.dtype.itemsize)
 
 
+def is_misfit(layer: Layer) -> bool:
+    """Whether its shapes were left open because its inputs do not fit, so that it cannot run."""
+    if layer.outputs and layer.outputs[0].shape is None and not layer.expansion:
+        try:
+            _inferred_shapes(OPERATORS[layer.op], layer)
+        except ModelError:
+            return True
+    return False
+
+
 def _inferred_shapes(definition: Operator, layer: Layer) -> Sequence[Shape | None] | None:
     try:
         if definition.outline is not None:

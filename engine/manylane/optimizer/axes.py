@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from manylane.graph import Layer, Tensor
+from manylane.operators.movement.shapes import permutation as checked_permutation
 from manylane.operators.movement.slicing import pad_widths
 
 
@@ -13,7 +14,9 @@ def axis_of(layer: Layer) -> int:
 
 
 def permutation(transpose: Layer) -> tuple[int, ...]:
-    return tuple(transpose.attributes["perm"] or range(transpose.operand(0).rank)[::-1])
+    """It is checked again, since a rewrite may have brought the input's rank to light."""
+    x, perm = transpose.operand(0), transpose.attributes["perm"]
+    return checked_permutation(len(perm) if perm and x.shape is None else x.rank, perm or None)
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

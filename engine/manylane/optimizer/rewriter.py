@@ -16,6 +16,7 @@ from manylane.errors import ModelError
 from manylane.faults import locating
 from manylane.graph import Dim, Graph, Layer, Lineage, Tensor, Unknown, dims
 from manylane.operators import make_layer
+from manylane.operators.application import is_misfit
 from manylane.operators.emitter import Emitter
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -53,7 +54,8 @@ class Rules:
         self._by_op: dict[str, list[Rule]] = {}
 
     def __call__(self, rewriter: Rewriter, layer: Layer) -> Replacement:
-        for each in self._for(layer):
+        rules = self._for(layer)
+        for each in () if rules and is_misfit(layer) else rules:  # Rules count on shapes that fit.
             if each.is_approximate and layer.output.exact:
                 continue
             try:
