@@ -58,6 +58,8 @@ class Memory:
             if self.provide(claim) is not None and not occupant.resident:
                 self.store.evict(occupant.weights)
                 occupant.moved(False)
+            elif self.store.spill.used_bytes and occupant.weights.nbytes <= HURRIED_BYTES:
+                self.store.write_ahead(occupant.weights)  # Or some request would have to.
             with self._pool.lock:
                 occupant.is_admitted = True
                 self._count_fixed(occupant.owner, occupant.fixed_bytes)

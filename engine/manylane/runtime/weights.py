@@ -133,6 +133,11 @@ class WeightStore:
                 self._count_holder(weights, held=False)
                 self._discard_idle(weights.blocks)
 
+    def write_ahead(self, weights: Weights) -> None:
+        """Makes a later eviction quick. If the disk refuses, that eviction will say so."""
+        with self.lock, suppress(OverloadedError):
+            self._write_out(weights.blocks)
+
     def release(self, weights: Weights) -> None:
         with self.lock:
             if weights.held:

@@ -56,7 +56,8 @@ def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
     that float16 holds exactly may grow to three times their size in that type.
     """
     found = [(each, each.build) for each in fusions if isinstance(each.build, _Builder)]
-    if settings.bfloat16 or not found:
+    wanting = (winograd.formats_for(builder.linear, settings.target) for _, builder in found)
+    if settings.bfloat16 or not any(map(list, wanting)):
         return
     budget = sum(_spare_bytes(builder.linear) for _, builder in found)
     for fusion, builder in found:
