@@ -40,7 +40,7 @@ def many_loads(small, heavy):
             "megabytes": resident_megabytes() - memory,
             "threads": len(thread_ids() - threads),
         }
-        time.sleep(0.1)
+        time.sleep(0.3)
         cpu = time.process_time()
         time.sleep(1)
         figures["idle_ms"] = (time.process_time() - cpu) * 1e3

@@ -10,8 +10,8 @@ from time import monotonic
 from manylane_workers.waiting import Latch
 
 TICK_SECONDS = 0.05
-IDLE_TICKS = 10
-"""It ticks on for so long without need, or each of a trickle of requests would have to wake it."""
+IDLE_TICKS = 2
+"""It ticks on for so long without need, or each of a series of requests would have to wake it."""
 
 
 class Keeper:
