@@ -169,13 +169,16 @@ def run_until_ctrl_c(net, inputs, seconds, error=KeyboardInterrupt):
         fired.append(True)
         raise error
 
+    def run_until_fired():
+        while not fired:
+            net.run(inputs)
+
     fired = []
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         with pytest.raises(error):
             signal.setitimer(signal.ITIMER_REAL, seconds)
-            while not fired:
-                net.run(inputs)
+            run_until_fired()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

@@ -14,7 +14,8 @@ that needs Python. Jobs that have ended wait in one list. Whoever wakes for one 
 them all, with `lock`, which guards all that Python keeps.
 
 Ctrl-C can surface in a caller's thread after any call. So what must change together changes with no
-call in between, and everything else can safely be done twice.
+call in between, and everything else can safely be done twice. On those threads a loop is never
+directly inside `with lock`, whose exit Python 3.13.0 can skip if Ctrl-C comes at the loop's end.
 """
 
 from __future__ import annotations
@@ -210,22 +211,8 @@ class Pool:
 
     def collect(self, heard_bell: int = 0) -> None:
         """Finishes the jobs that have ended."""
-        board, jobs = self.board, self.jobs
         with self.lock:
-            address, interruption = self._quickly(COLLECT, self._board, heard_bell, 0), None
-            while address:
-                job = jobs[address]
-                try:
-                    job.finish()
-                except Exception as error:
-                    interruption = _finish_again(job, error)
-                if job in self._unsent:
-                    del self._unsent[job]
-                del jobs[address], job.pending[job]
-                board.collected_address = address = job.next_address
-                job.is_over = True
-                if job.outbox is not None:
-                    job.outbox.append(job)
+            interruption = self._finish_from(self._quickly(COLLECT, self._board, heard_bell, 0))
         if interruption:
             raise interruption
 
@@ -282,6 +269,23 @@ class Pool:
         self._quickly = self._slowly = _unpowered
         self.lock = threading.RLock()
 
+    def _finish_from(self, address: int) -> Exception | None:
+        board, jobs, interruption = self.board, self.jobs, None
+        while address:
+            job = jobs[address]
+            try:
+                job.finish()
+            except Exception as error:
+                interruption = _finish_again(job, error)
+            if job in self._unsent:
+                del self._unsent[job]
+            del jobs[address], job.pending[job]
+            board.collected_address = address = job.next_address
+            job.is_over = True
+            if job.outbox is not None:
+                job.outbox.append(job)
+        return interruption
+
     def _advance(self, slot: state.Slot, job: Job) -> int:
         start_ns = thread_time_ns()
         try:
@@ -335,10 +339,13 @@ class Pool:
 
     def _open_mailbox(self, home: object) -> Mailbox:
         with self.lock:
-            for key, old in [*self._mailboxes.items()]:
-                if old.is_abandoned():
-                    self._spare_pipes.append(self._mailboxes.pop(key).bell)
+            self._drop_abandoned_mailboxes()
             bell = self._spare_pipes.pop() if self._spare_pipes else PipeBell()
             kind = TrioMailbox if trio_token() else AsyncioMailbox
             mailbox = self._mailboxes[id(home)] = kind(home, bell, self.collect)
             return mailbox
+
+    def _drop_abandoned_mailboxes(self) -> None:
+        for key, old in [*self._mailboxes.items()]:
+            if old.is_abandoned():
+                self._spare_pipes.append(self._mailboxes.pop(key).bell)

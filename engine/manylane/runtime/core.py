@@ -79,6 +79,19 @@ class Core:
         check_name(role, name)
         return self.tenants.get(name) or self.tenants.setdefault(name, TenantState(name))
 
+    def forget(self, tenant: TenantState) -> None:
+        """With the lock. Machine code must be left with no way to the tenant's records."""
+        holdings = {
+            "networks": tenant.versions,
+            "loads": tenant in self.loads.lines,
+            "requests": tenant.pending or tenant.batches,
+        }
+        if held := [what for what, has in holdings.items() if has]:
+            raise UsageError(f"tenant {tenant.name!r} still has {' and '.join(held)}")
+        while tenant.account.arenas:
+            self.memory.arenas.drop(lambda arena: arena.account_address == tenant.account.address)
+        del self.tenants[tenant.name]
+
     def check_open(self) -> None:
         if self.refusal is not None:
             raise UsageError(self.refusal)

@@ -273,4 +273,4 @@ class Network:
         with core.pool.lock:
             core.retire(self._version, is_unloaded=True)
             core.networks.pop(self, None)
-            return [each for each in self._identity.versions if each.drained]
+        return [each for each in [*self._identity.versions] if each.drained]

@@ -124,17 +124,7 @@ class Runtime:
         core.check_may_enter("remove_tenant")
         with core.pool.lock:
             if tenant := core.tenants.get(options.check_name("a tenant's name", name)):
-                holdings = {
-                    "networks": tenant.versions,
-                    "loads": tenant in core.loads.lines,
-                    "requests": tenant.pending or tenant.batches,
-                }
-                if held := [what for what, has in holdings.items() if has]:
-                    raise UsageError(f"tenant {name!r} still has {' and '.join(held)}")
-                address = tenant.account.address
-                while tenant.account.arenas:
-                    core.memory.arenas.drop(lambda arena: arena.account_address == address)
-                del core.tenants[name]
+                core.forget(tenant)
 
     def statistics(self) -> Statistics:
         core = self._core
