@@ -1,7 +1,7 @@
 """Tensors, layers and graphs: what every stage of a load reads and rewrites."""
 
 from manylane.graph.dims import Dim, Shape, Unknown
-from manylane.graph.graph import Graph, subgraphs
+from manylane.graph.graph import Graph, StatePair, subgraphs
 from manylane.graph.layer import Layer, LayerInfo, expanded
 from manylane.graph.links import Lineage, Links
 from manylane.graph.tensor import (
@@ -27,6 +27,7 @@ __all__ = [
     "Links",
     "Quantization",
     "Shape",
+    "StatePair",
     "Tensor",
     "TensorInfo",
     "Unknown",
