@@ -59,6 +59,7 @@ class _Copier:
             metadata=dict(graph.metadata),
             aliases=dict(graph.aliases),
             labels=dict(graph.labels),
+            state=[copy.deepcopy(pair) for pair in graph.state],
         )
 
     def _constant(self, tensor: Tensor) -> Tensor:

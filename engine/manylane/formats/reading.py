@@ -12,11 +12,17 @@ from manylane.sources import Fetched, Source, fetch
 from manylane.sources.mistakes import mistake
 
 
-def read_model(source: Source | Fetched, *, signature: str | None = None) -> Graph:
-    """A new graph, with a new profiler. Later changes to `source` do not reach it."""
+def read_model(
+    source: Source | Fetched, *, signature: str | None = None, with_variables: bool = False
+) -> Graph:
+    """A new graph, with a new profiler. Later changes to `source` do not reach it.
+
+    `with_variables` makes a trailing input and output, paired in `graph.state`, of each TFLite
+    variable that a run can change.
+    """
     profiler = Profiler()
     with profiler.phase("parse"), locating("reading the model"):
-        graph = _read(fetch(source), signature)
+        graph = _read(fetch(source), signature, with_variables)
     for each in graph.walk():
         each.profiler = profiler
     return graph
@@ -38,14 +44,14 @@ def structure_of(model: Fetched) -> Structure | None:
         return None
 
 
-def _read(model: Fetched, signature: str | None) -> Graph:
+def _read(model: Fetched, signature: str | None, with_variables: bool) -> Graph:
     if isinstance(model, Parsed):
-        return model.read(signature)
+        return model.read(signature, with_variables)
     content = model.content
     if model.is_tflite and isinstance(content, bytes):
         from manylane.formats.tflite import read_tflite
 
-        return read_tflite(content, signature)
+        return read_tflite(content, signature, with_variables)
     if signature is not None:
         raise UsageError(f"signature={signature!r} was given, and only TFLite models have them")
     if isinstance(content, Graph):

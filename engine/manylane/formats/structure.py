@@ -27,7 +27,7 @@ def is_weight(dtype: DType, shape: Sequence[int]) -> bool:
 class Parsed(Fetched):
     """A source that brings its own way of being read."""
 
-    read: Callable[[str | None], Graph]
+    read: Callable[[str | None, bool], Graph]
 
 
 class Structure(NamedTuple):
@@ -35,14 +35,15 @@ class Structure(NamedTuple):
     key: equal for files that differ only in their weights, `name` and `metadata`.
     name: None if that is in `key` too.
     weights: decodes them.
-    read: the graph of a signature, with other weights. It sees nothing that is not in `key`.
+    read: the graph of a signature, with other weights and with or without its variables. It sees
+        nothing that is not in `key`.
     """
 
     key: bytes
     name: str | None
     metadata: dict[str, bytes]
     weights: Callable[[], list[Array]]
-    read: Callable[[list[Array], str | None], Graph]
+    read: Callable[[list[Array], str | None, bool], Graph]
 
     def of(self, weights: list[Array]) -> Parsed:
         return Parsed(b"", read=partial(self.read, weights))

@@ -34,7 +34,7 @@ def split_onnx(data: bytes, read_external: Callable[[str], bytes] | None) -> Str
     emptied = {at: each for at, each in enumerate(_constants(proto.graph)) if _is_weight(each)}
     whole = [*map(_take_data, emptied.values())]
 
-    def read(weights: list[Array], signature: str | None) -> Graph:
+    def read(weights: list[Array], signature: str | None, with_variables: bool) -> Graph:
         # Protobuf gives the same object for a message as long as that object lives. The decoder
         # has no file, so it refuses any other tensor whose data is not in the key.
         given = dict(zip(map(id, emptied.values()), weights, strict=True))

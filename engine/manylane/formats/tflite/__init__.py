@@ -21,9 +21,11 @@ from manylane.graph import Graph
 __all__ = ["read_tflite"]
 
 
-def read_tflite(data: bytes | memoryview, signature: str | None = None) -> Graph:
+def read_tflite(
+    data: bytes | memoryview, signature: str | None = None, with_variables: bool = False
+) -> Graph:
     """The graph of a signature, by default the first subgraph. Its weights are views of `data`."""
     model = Model(Flatbuffer(data))
-    graph = Translator(model).translate(signature)
+    graph = Translator(model, with_variables).translate(signature)
     graph.metadata = model.metadata()
     return graph

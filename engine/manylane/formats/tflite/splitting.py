@@ -42,10 +42,10 @@ def split_tflite(data: bytes) -> Structure:
         tensors = [initial_value(model, each, declare(each, 0)) for each in tables]
         return [each.array for each in tensors if each]
 
-    def read(weights: list[Array], signature: str | None) -> Graph:
+    def read(weights: list[Array], signature: str | None, with_variables: bool) -> Graph:
         fenced = Model(_Fenced(data, edges))
         fenced.given = dict(zip([each.position for each in tables], weights, strict=True))
-        return Translator(fenced).translate(signature)
+        return Translator(fenced, with_variables).translate(signature)
 
     return Structure(b"".join([b"tflite%a" % bounds, *rest]), None, model.metadata(), weights, read)
 

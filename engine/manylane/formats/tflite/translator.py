@@ -53,8 +53,8 @@ class Frame:
 class Translator:
     """Translates one entry point. It goes on past what is unsupported, so as to name it all."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, with_variables: bool) -> None:
+        self._model, self._with_variables = model, with_variables
         self._unsupported: dict[str, None] = {}
         self._depth = self._work = 0
 
