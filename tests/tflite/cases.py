@@ -415,6 +415,44 @@ def recurrent():
     case("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, settings)
 
 
+def filter_banks():
+    """Six filters, each of which remembers four steps."""
+    for asymmetric in (False, True):
+        inputs = [real(2, 3), narrow(6, 3), narrow(6, 4), weight(3), variable(2, 24)]
+        settings = options("SVDF", rank=2, asymmetricQuantizeInputs=asymmetric)
+        case(f"SVDF dynamic-range {asymmetric}", inputs, settings)
+    for rank, bias, activation in [(1, None, TANH), (2, weight(3), RELU)]:
+        inputs = [real(2, 3), weight(6, 3), weight(6, 4), bias, variable(2, 24)]
+        case(f"SVDF {rank}", inputs, options("SVDF", rank=rank, fusedActivationFunction=activation))
+    state = variable(2, 24, dtype=np.int16, scale=2e-4)
+    times = const(rng.integers(-9000, 9000, (6, 4)), np.int16, scale=5e-5)
+    inputs = [quantized(2, 3), narrow(6, 3), times, bias_for(state, times, 3), state]
+    case("SVDF int8", inputs, options("SVDF", rank=2, fusedActivationFunction=RELU), int8(0.03))
+
+
+def dynamic_range_cells():
+    def cell():
+        return [narrow(4, 3), narrow(4, 4), weight(4), variable(2, 4)]
+
+    def states(count):
+        return [variable(2, 4) for _ in range(count)]
+
+    both = [*lstm_weights(narrow), *lstm_weights(narrow), *states(4), *[None] * 9]
+    for kind, name, inputs in [
+        ("RNN", "RNN", [real(2, 3), *cell()]),
+        ("UNIDIRECTIONAL_SEQUENCE_RNN", "SequenceRNN", [real(2, 5, 3), *cell()]),
+        ("LSTM", "LSTM", [real(2, 3), *lstm_weights(narrow), *states(2)]),
+        ("BIDIRECTIONAL_SEQUENCE_LSTM", "BidirectionalSequenceLSTM", [real(5, 2, 3), *both]),
+        (
+            "BIDIRECTIONAL_SEQUENCE_RNN",
+            "BidirectionalSequenceRNN",
+            [real(2, 5, 3), *cell(), *cell(), None, None, None],
+        ),
+    ]:
+        outputs = [np.float32] * (1 + kind.startswith("BI"))
+        case(f"{kind} dynamic-range", inputs, options(name, fusedActivationFunction=TANH), outputs)
+
+
 def control():
     def unary(kind):
         x = Value(shape=(3,))
@@ -519,5 +557,7 @@ for family in (
     detection,
     transposed_convolution_with_bias,
     dynamic_shapes,
+    filter_banks,
+    dynamic_range_cells,
 ):
     family()

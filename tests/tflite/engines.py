@@ -25,6 +25,19 @@ def invoke(data, inputs, kernels=OpResolverType.BUILTIN_REF):
     return interpreter
 
 
+def litert_stream(data, feeds):
+    """One interpreter's outputs for each of some consecutive runs."""
+    interpreter = invoke(data, feeds[0])
+    slots = [each["index"] for each in interpreter.get_output_details()]
+    answers = [[*map(interpreter.get_tensor, slots)]]
+    for inputs in feeds[1:]:
+        for details, value in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(details["index"], value)
+        interpreter.invoke()
+        answers.append([*map(interpreter.get_tensor, slots)])
+    return answers
+
+
 def litert(data, inputs, kernels=OpResolverType.BUILTIN_REF):
     interpreter = invoke(data, inputs, kernels)
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]

@@ -12,6 +12,7 @@ from manylane.formats.tflite import (  # noqa: F401
     reductions,
     slices,
     spatial,
+    variables,
 )
 from manylane.formats.tflite.flatbuffer import Flatbuffer
 from manylane.formats.tflite.model import Model

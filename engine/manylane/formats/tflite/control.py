@@ -1,4 +1,8 @@
-"""Branches, loops, calls and resource variables."""
+"""Branches, loops and calls.
+
+A layer's subgraphs are closed, so the variables that they use go in and out as further operands.
+Handles do not, since the variable that each stands for is known at load.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,14 @@ import numpy as np
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.emitter import Emitter, translates
 from manylane.formats.tflite.model import pick
+from manylane.formats.tflite.usage import Variable
+from manylane.formats.tflite.variables import check_alike, check_type, shared_with
 from manylane.graph import Graph, Tensor
 from manylane.graph.dims import unknown
 
 
-@translates("STABLEHLO_COMPOSITE", "CALL_ONCE")
+@translates("STABLEHLO_COMPOSITE")
 def call(emit: Emitter, *inputs: Tensor, index: int = 0) -> list[Tensor]:
-    """Every run starts fresh, so what is called once is called in each run."""
     return emit.inline(index, inputs)
 
 
@@ -23,16 +28,28 @@ def call(emit: Emitter, *inputs: Tensor, index: int = 0) -> list[Tensor]:
 def if_(
     emit: Emitter, condition: Tensor, *inputs: Tensor, then_index: int = 0, else_index: int = 0
 ) -> list[Tensor]:
-    def branch(index: int) -> Graph:
-        inner = emit.nested()
-        parameters = [parameter(tensor) for tensor in inputs]
-        for inside, outside in zip(parameters, inputs, strict=True):
-            emit.foresight.note_same(inside, outside)
-        return inner.finish(parameters, inner.inline(index, parameters))
+    used, changed = shared_with(emit, [then_index, else_index], inputs)
+    captured = _operands(emit, inputs, used)
 
-    branches = {"then_branch": branch(then_index), "else_branch": branch(else_index)}
-    count, condition = len(emit.outputs), emit.reshape(condition)
-    return emit.several("If", count, condition, *inputs, captures=len(inputs), **branches)
+    def branch(index: int) -> tuple[Graph, list[Tensor]]:
+        inner, parameters = emit.nested(), [parameter(tensor) for tensor in captured]
+        for inside, outside in zip(parameters, captured, strict=True):
+            emit.foresight.note_same(inside, outside)
+        results = inner.inline(index, _bind(inner, parameters, inputs, used))
+        if len(results) != len(emit.outputs):
+            raise ModelError(f"its branches must give {len(emit.outputs)} tensors")
+        return inner.finish(parameters, _operands(inner, results, changed)), results
+
+    (then_branch, results), (else_branch, others) = branch(then_index), branch(else_index)
+    _check_handles(emit, results, others)
+    for at, variable in enumerate(changed, -len(changed)):
+        check_type(variable, then_branch.outputs[at], else_branch.outputs[at])
+    count, condition = len(then_branch.outputs), emit.reshape(condition)
+    if not count:
+        return results
+    branches = {"then_branch": then_branch, "else_branch": else_branch}
+    outputs = emit.several("If", count, condition, *captured, captures=len(captured), **branches)
+    return _bind(emit, outputs, results, changed)
 
 
 @translates("WHILE")
@@ -46,23 +63,36 @@ def while_(
             raise ModelError(f"its condition has {len(results)} outputs")
         return within.reshape(results[0])
 
-    inner = emit.nested()
-    carried = [parameter(tensor) for tensor in initial]
     step = pick(emit.scope.model.subgraphs, body_index, "subgraph")
     if not len(step.inputs) == len(step.outputs) == len(initial):
         raise ModelError(f"its body must take and give {len(initial)} tensors")
-    for slot, tensor in enumerate(carried):
-        if step.inputs[slot] == step.outputs[slot]:  # as converters pass weights into a loop
-            emit.foresight.note_same(tensor, initial[slot])
+    starts = holds(emit, initial)
+    used, changed = shared_with(emit, [condition_index, body_index], initial)
+    inner, operands = emit.nested(), _operands(emit, initial, used)
+    carried = [parameter(tensor) for tensor in operands]
+    # Converters pass weights into a loop as tensors that its body gives back as they are.
+    slots = [slot for slot, tensor in enumerate(initial) if not _is_handle(tensor)]
+    stays = [step.inputs[slot] == step.outputs[slot] for slot in slots]
+    stays += [variable not in changed for variable in used]
+    for inside, outside, is_same in zip(carried, operands, stays, strict=True):
+        if is_same:
+            emit.foresight.note_same(inside, outside)
         else:  # its size may change from one iteration to the next
-            tensor.shape = tensor.shape and tuple(unknown() for _ in tensor.shape)
-    updated = inner.inline(body_index, carried)
+            inside.shape = inside.shape and tuple(unknown() for _ in inside.shape)
+    updated = inner.inline(body_index, _bind(inner, carried, initial, used))
+    _check_handles(emit, initial, updated)
+    again = holds(inner, updated)
+    for variable, before in zip(used, carried[len(slots) :], strict=True):
+        check_alike(variable, before, inner.scope.variables[variable])
     counters = [
         Tensor("iteration", np.dtype(np.int64), ()),
         Tensor("condition", np.dtype(bool), ()),
     ]
-    body = inner.finish(counters + carried, [holds(inner, updated), *updated])
-    return emit.several("Loop", len(initial), None, holds(emit, initial), *initial, body=body)
+    body = inner.finish(counters + carried, [again, *_operands(inner, updated, used)])
+    outputs = emit.several("Loop", len(operands), None, starts, *operands, body=body)
+    # A variable that is only read keeps the value that it had, which may be a constant.
+    finals = [y for y, x in zip(outputs[len(slots) :], used, strict=True) if x in changed]
+    return _bind(emit, outputs[: len(slots)] + finals, initial, changed)
 
 
 def parameter(argument: Tensor) -> Tensor:
@@ -70,31 +100,31 @@ def parameter(argument: Tensor) -> Tensor:
     return Tensor(argument.name, argument.dtype, argument.shape, quantization=argument.quantization)
 
 
-@translates("VAR_HANDLE")
-def variable_handle(emit: Emitter, *, container: str = "", name: str = "") -> Tensor:
-    return Tensor(f"{container}/{name}", np.dtype(np.void))
+def _operands(emit: Emitter, tensors: Sequence[Tensor], variables: list[Variable]) -> list[Tensor]:
+    """The tensors that are not handles, and then the values of the variables."""
+    values = [emit.scope.variables[variable] for variable in variables]
+    return [tensor for tensor in tensors if not _is_handle(tensor)] + values
 
 
-@translates("ASSIGN_VARIABLE")
-def assign_variable(emit: Emitter, handle: Tensor, value: Tensor) -> list[Tensor]:
-    _variables(emit)[_key(handle)] = value
-    return []
+def _bind(
+    emit: Emitter, operands: list[Tensor], tensors: Sequence[Tensor], variables: list[Variable]
+) -> list[Tensor]:
+    """Undoes `_operands`: gives what stands for `tensors`, and assigns the rest to `variables`."""
+    rest, values = iter(operands), emit.scope.variables
+    results = [tensor if _is_handle(tensor) else next(rest) for tensor in tensors]
+    for variable, value in zip(variables, rest, strict=True):
+        if variable in values:
+            value.quantization = values[variable].quantization
+        values[variable] = value
+    return results
 
 
-@translates("READ_VARIABLE")
-def read_variable(emit: Emitter, handle: Tensor) -> Tensor:
-    if _key(handle) not in _variables(emit):
-        raise ModelError(f"variable {handle.name!r} is read before it is assigned")
-    return _variables(emit)[handle.name]
+def _check_handles(emit: Emitter, some: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    handles = emit.scope.store.handles
+    for one, other in zip(some, others, strict=True):
+        if _is_handle(one) != _is_handle(other) or handles.get(one) != handles.get(other):
+            raise UnsupportedError("a handle whose variable depends on the run")
 
 
-def _key(handle: Tensor) -> str:
-    if handle.dtype != np.void:
-        raise ModelError(f"its handle is of type {handle.dtype}")
-    return handle.name
-
-
-def _variables(emit: Emitter) -> dict[str, Tensor]:
-    if emit.scope.variables is None:
-        raise UnsupportedError("inside a branch or a loop")
-    return emit.scope.variables
+def _is_handle(tensor: Tensor) -> bool:
+    return tensor.dtype == np.void

@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.model import Model, Operation
 from manylane.formats.tflite.tensors import Declared, stored_zero
+from manylane.formats.tflite.usage import Resource, Survey, Variable
 from manylane.graph import Array, DType, Graph, Layer, Quantization, Tensor, Unknown
 from manylane.operators import emitter
 from manylane.operators.arguments import is_float, normalize_axis
@@ -45,15 +46,42 @@ def translates(*kinds: str) -> Callable[[Decorated], Decorated]:
 
 
 @dataclass(slots=True)
+class Store:
+    """What all the scopes of one translation know of its variables.
+
+    called: the subgraphs that `CALL_ONCE` has run.
+    unassigned: state that neither `CALL_ONCE` nor any operator so far gives a value.
+    """
+
+    survey: Survey
+    handles: dict[Tensor, Resource] = dataclasses.field(default_factory=dict)
+    called: set[int] = dataclasses.field(default_factory=set)
+    unassigned: set[Resource] = dataclasses.field(default_factory=set)
+
+
+@dataclass(slots=True)
 class Scope:
-    """The graph that is being written. Resource variables exist in the outermost one only."""
+    """The graph that is being written.
+
+    variables: what each holds at this point. A variable tensor is among them only if it is state.
+    """
 
     model: Model
     foresight: Foresight
     layers: list[Layer]
-    variables: dict[str, Tensor] | None
+    store: Store
+    variables: dict[Variable, Tensor]
     declared: dict[Tensor, Declared]
     inline: Callable[[Scope, int, Sequence[Tensor]], list[Tensor]]
+    is_nested: bool = False
+
+    def call_once(self, subgraph: int) -> None:
+        if subgraph not in self.store.called:
+            if self.is_nested:
+                raise UnsupportedError("inside a branch or a loop")
+            self.store.called.add(subgraph)
+            if self.inline(self, subgraph, ()):
+                raise ModelError(f"subgraph {subgraph} is called once, and has outputs")
 
 
 class Emitter(emitter.Emitter):
@@ -117,7 +145,7 @@ class Emitter(emitter.Emitter):
 
     def nested(self) -> Emitter:
         """An emitter for a subgraph, which `finish` then gives."""
-        scope = dataclasses.replace(self.scope, layers=[], variables=None)
+        scope = dataclasses.replace(self.scope, layers=[], variables={}, is_nested=True)
         return Emitter(scope, self.operation, self.outputs)
 
     def finish(self, inputs: list[Tensor], results: Sequence[Tensor]) -> Graph:

@@ -12,14 +12,22 @@ import numpy as np
 from manylane.errors import ModelError, UnsupportedError
 from manylane.formats.tflite.control import parameter
 from manylane.formats.tflite.emitter import TANH, Emitter, translates
-from manylane.formats.tflite.products import dense, is_dynamic_range, require_symmetric, signed
+from manylane.formats.tflite.products import (
+    dense,
+    is_dynamic_range,
+    real_bias,
+    require_symmetric,
+    signed,
+)
+from manylane.formats.tflite.schema import STATE_SLOTS
 from manylane.graph import Array, Tensor
 from manylane.operators.checks import expect_rank, expect_shape
 
 Slots: TypeAlias = Sequence[Tensor | None]
 States: TypeAlias = list[Tensor]
 
-_ONNX_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+_RELU = 1
+_ONNX_ACTIVATIONS = {_RELU: "Relu", TANH: "Tanh"}
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
 
 
@@ -144,7 +152,7 @@ def _clip(emit: Emitter, x: Tensor, bound: float) -> Tensor:
 @translates("RNN")
 def rnn(emit: Emitter, x: Tensor, *inputs: Tensor | None, **options: Any) -> Tensor:
     step = functools.partial(_rnn_cell(emit, inputs[:3], options).step, emit, x)
-    return _advance(emit, inputs, [3], step)[0]
+    return _advance(emit, inputs, _slots(emit), step)[0]
 
 
 @translates("LSTM")
@@ -156,14 +164,16 @@ def lstm(
     step = functools.partial(
         _lstm_cell(emit, x, (*inputs[:17], *inputs[19:]), options).step, emit, x
     )
-    return _advance(emit, inputs, [17, 18], step)[0]
+    return _advance(emit, inputs, _slots(emit), step)[0]
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_RNN")
 def sequence_rnn(
     emit: Emitter, x: Tensor, *inputs: Tensor | None, time_major: bool = False, **options: Any
 ) -> Tensor:
-    return _sequence(emit, _rnn_cell(emit, inputs[:3], options), x, inputs, [3], time_major)
+    return _sequence(
+        emit, _rnn_cell(emit, inputs[:3], options), x, inputs, _slots(emit), time_major
+    )
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -178,7 +188,7 @@ def sequence_lstm(
     if diagonal:
         raise UnsupportedError("diagonal recurrent weights")
     cell = _lstm_cell(emit, x, (*inputs[:17], *inputs[19:]), options)
-    return _sequence(emit, cell, x, inputs, [17, 18], time_major)
+    return _sequence(emit, cell, x, inputs, _slots(emit), time_major)
 
 
 def _settled(emit: Emitter, weights: Slots) -> Slots:
@@ -213,15 +223,58 @@ def bidirectional(
     cells: list[Cell]
     if is_lstm:
         cells = [_lstm_cell(emit, x, inputs[first : first + 17], options) for first in (0, 17)]
-        slots, (auxiliary, *weights) = [[34, 35], [36, 37]], inputs[38:]
+        auxiliary, *weights = inputs[38:]
     else:
         cells = [_rnn_cell(emit, inputs[first : first + 3], options) for first in (0, 4)]
-        slots, (auxiliary, *weights) = [[3], [7]], inputs[8:]
+        auxiliary, *weights = inputs[8:]
     if any(weights):
         raise UnsupportedError("auxiliary weights")
-    forward = _sequence(emit, cells[0], x, inputs, slots[0], time_major)
-    backward = _sequence(emit, cells[1], auxiliary or x, inputs, slots[1], time_major, reverse=True)
+    slots = _slots(emit)
+    ahead, back = slots[: len(slots) // 2], slots[len(slots) // 2 :]
+    forward = _sequence(emit, cells[0], x, inputs, ahead, time_major)
+    backward = _sequence(emit, cells[1], auxiliary or x, inputs, back, time_major, reverse=True)
     return [emit("Concat", forward, backward, axis=-1)] if merge else [forward, backward]
+
+
+@translates("SVDF")
+def svdf(
+    emit: Emitter,
+    x: Tensor,
+    features: Tensor,
+    times: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    *,
+    rank: int = 0,
+    activation: int = 0,
+    asymmetric: bool = False,
+) -> Tensor:
+    """Each filter remembers its last few responses, and a unit weighs those of `rank` filters."""
+    expect_rank(times, "its weights over time", 2)
+    filters, length = emit.extent(times, 0), emit.extent(times, 1)
+    if rank < 1 or filters % rank:
+        raise ModelError(f"a rank of {rank} does not divide its {filters} filters")
+    if x.quantization and activation != _RELU:
+        raise UnsupportedError(f"integers with activation number {activation}")
+    require_symmetric(features)
+    batch = emit.dim(x, 0)
+    latest = emit.quantize(dense(emit, x, features, None, asymmetric), state)
+    past = emit.reshape(_for_batch(emit, state, batch), batch, filters, length)
+    kept = emit.move("Slice", past, [1], [length], [2])
+    memory = emit.move("Concat", kept, emit.reshape(latest, batch, filters, 1), axis=2)
+    emit.updates[STATE_SLOTS["SVDF"][0]] = emit.reshape(memory, batch, filters * length)
+    terms = emit("Mul", memory, signed(emit, times))
+    y = emit(
+        "ReduceSum", emit.reshape(terms, batch, filters // rank, rank * length), [2], keepdims=0
+    )
+    y = emit.plus(y, real_bias(emit, bias, state, times))
+    # LiteRT's integer kernel insists on a ReLU, and then leaves it to the output's range.
+    return y if x.quantization else emit.activate(y, activation, may_squash=True)
+
+
+def _slots(emit: Emitter) -> list[int]:
+    """Where the operator's variables are, counted from its second input."""
+    return [slot - 1 for slot in STATE_SLOTS[emit.operation.kind]]
 
 
 def _advance(

@@ -63,6 +63,17 @@ ELEMENT_TYPES: dict[int, DTypeLike] = {
 PACKED_BITS = {17: 4, 19: 2, 20: 4}
 """The element types that are narrower than a byte. They are widened as they are read."""
 
+STATE_SLOTS = {
+    "RNN": (4,),
+    "SVDF": (4,),
+    "LSTM": (18, 19),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": (4,),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (4, 8),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (35, 36, 37, 38),
+}
+"""The inputs that an operator changes in place. Those of a forward cell come first."""
+
 OPTIONS = {
     1: ("CONV_2D", "padding:b stride_w:i stride_h:i activation:b dilation_w:i dilation_h:i -"),
     2: (
@@ -73,6 +84,7 @@ OPTIONS = {
         "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D",
         "padding:b stride_w:i stride_h:i width:i height:i activation:b",
     ),
+    6: ("SVDF", "rank:i activation:b asymmetric:?"),
     7: ("RNN", "activation:b asymmetric:?"),
     8: ("FULLY_CONNECTED", "activation:b weights_format:b keep_dims:? asymmetric:? -"),
     9: ("SOFTMAX", "beta:f"),

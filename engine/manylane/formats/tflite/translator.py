@@ -12,9 +12,11 @@ import numpy as np
 from manylane.checkpoints import LAYER_BYTES, spend
 from manylane.errors import ModelError, UnsupportedError, UsageError
 from manylane.faults import blame
-from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Translation
-from manylane.formats.tflite.model import Model, Operation, Signature, Subgraph, pick
+from manylane.formats.tflite.emitter import TRANSLATIONS, Emitter, Scope, Store, Translation
+from manylane.formats.tflite.model import Model, Operation, Signature, pick
+from manylane.formats.tflite.state import close_state, open_state
 from manylane.formats.tflite.tensors import Declared, declare, initial_value
+from manylane.formats.tflite.usage import Survey, VariableTensor
 from manylane.graph import Graph, Tensor, Unknown
 from manylane.graph.dims import symbol, unknown
 from manylane.limits import MAX_LAYERS, MAX_NESTING
@@ -23,20 +25,23 @@ from manylane.operators.foresight import Foresight
 
 _OPERANDS_PER_LAYER = 8
 """An operator with many operands counts as several towards the limit on layers."""
-_WITHOUT_OUTPUTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
+_WITHOUT_OUTPUTS = ("ASSIGN_VARIABLE", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_COMPOSITE")
 
 
 class Frame:
     """One use of a subgraph: what each of its tensors holds so far."""
 
-    def __init__(self, model: Model, subgraph: Subgraph, scope: Scope) -> None:
-        self.model, self.subgraph, self.scope = model, subgraph, scope
+    def __init__(self, model: Model, number: int, scope: Scope) -> None:
+        self.model, self.number, self.scope = model, number, scope
+        self.subgraph = pick(model.subgraphs, number, "subgraph")
         self.values: dict[int, Tensor] = {}
 
     def declared(self, index: int) -> Declared:
         return declare(pick(self.subgraph.tensors, index, "tensor"), index)
 
     def read(self, index: int) -> Tensor:
+        if state := self.scope.variables.get(VariableTensor(self.number, index)):
+            return state
         if index not in self.values:
             declared = self.declared(index)
             value = initial_value(self.model, self.subgraph.tensors[index], declared)
@@ -46,8 +51,14 @@ class Frame:
         return self.values[index]
 
     def write(self, index: int, tensor: Tensor, declared: Declared) -> None:
-        self.values[index] = tensor
+        self.update(index, tensor)
         self.scope.declared[tensor] = declared
+
+    def update(self, index: int, tensor: Tensor) -> None:
+        if (variable := VariableTensor(self.number, index)) in self.scope.variables:
+            self.scope.variables[variable] = tensor
+        else:
+            self.values[index] = tensor
 
 
 class Translator:
@@ -80,11 +91,11 @@ class Translator:
         return signatures[name]
 
     def _entry_point(self, signature: Signature) -> Graph:
-        subgraph = pick(self._model.subgraphs, signature.subgraph, "subgraph")
-        frame = Frame(
-            self._model, subgraph, Scope(self._model, Foresight(), [], {}, {}, self._inline)
-        )
-        graph = Graph(layers=frame.scope.layers, name=subgraph.name)
+        store = Store(Survey(self._model))
+        scope = Scope(self._model, Foresight(), [], store, {}, {}, self._inline)
+        frame = Frame(self._model, signature.subgraph, scope)
+        subgraph = frame.subgraph
+        graph = Graph(layers=scope.layers, name=subgraph.name)
         inputs = _public_names(frame, subgraph.inputs, signature.inputs)
         for name, index in inputs.items():
             if index in frame.values:
@@ -96,23 +107,25 @@ class Translator:
             graph.inputs.append(tensor)
             if declared.name not in inputs:
                 graph.aliases[declared.name] = name
+        carried = open_state(scope, signature.subgraph, graph) if self._with_variables else []
         self._run(frame)
         outputs = _public_names(frame, subgraph.outputs, signature.outputs)
-        results = [frame.read(index) for index in outputs.values()]
-        graph.outputs = emitter.Emitter(layers=graph.layers).own(results, list(outputs))
-        if not graph.outputs:
+        results = {name: frame.read(index) for name, index in outputs.items()}
+        if not results:
             raise ModelError("the model has no outputs")
+        close_state(scope, carried, graph, results)
+        graph.outputs = emitter.Emitter(layers=graph.layers).own([*results.values()], [*results])
         if any(tensor.dtype == np.void for tensor in graph.inputs + graph.outputs):
             raise UnsupportedError("a resource variable as an input or output")
         return graph
 
     def _inline(self, scope: Scope, index: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        subgraph = pick(self._model.subgraphs, index, "subgraph")
+        frame = Frame(self._model, index, scope)
+        subgraph = frame.subgraph
         if len(inputs) != len(subgraph.inputs):
             raise ModelError(f"subgraph {index} takes {len(subgraph.inputs)} inputs")
         if self._depth == MAX_NESTING:
             raise ModelError(f"subgraphs are nested past the limit of {MAX_NESTING}")
-        frame = Frame(self._model, subgraph, scope)
         for slot, tensor in zip(subgraph.inputs, inputs, strict=True):
             frame.write(slot, tensor, frame.declared(slot))
         self._depth += 1
@@ -157,7 +170,8 @@ def _translate(frame: Frame, operation: Operation) -> None:
         if result in fresh:
             result.name = declared.name
         frame.write(index, result, declared)
-    frame.values.update({operation.inputs[slot]: value for slot, value in emit.updates.items()})
+    for slot, value in emit.updates.items():
+        frame.update(operation.inputs[slot], value)
 
 
 def _check_operands(operation: Operation) -> None:
