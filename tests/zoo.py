@@ -31,3 +31,11 @@ def path(name):
 
 def feed(name, seed=0):
     return catalogue().feed(name, seed)
+
+
+def exported(name):
+    """One of the files or folders that the zoo's `export_text_models.sh` makes."""
+    file = catalogue().path("resnet50_f32.onnx").parent / name
+    if not file.exists():
+        pytest.skip(f"{name} has not been exported into the zoo")
+    return file

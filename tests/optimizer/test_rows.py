@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from manylane.builder import GraphBuilder
-from manylane.errors import UnsupportedError
 from tests.optimizer.helpers import assert_same, evaluate, optimized, weights
 
 
@@ -49,20 +48,20 @@ MIXED = {
 def test_independent_rows_are_accepted(case):
     b = GraphBuilder()
     graph = optimized(b, INDEPENDENT[case](b, b.input("x", np.float32, ("n", 3, 4))), batched=True)
+    assert graph.has_independent_rows
     x = weights(5, 3, 4)
     alone = np.concatenate([evaluate(graph, {"x": row[None]})[0] for row in x])
     assert_same(evaluate(graph, {"x": x}), [alone])
 
 
 @pytest.mark.parametrize("case", MIXED)
-def test_rows_that_affect_each_other_are_refused(case):
+def test_rows_that_affect_each_other_are_never_merged(case):
     b = GraphBuilder()
     y = MIXED[case](b, b.input("x", np.float32, ("n", 3, 4)))
-    with pytest.raises(UnsupportedError, match="max_batch needs rows that are independent"):
-        optimized(b, y, batched=True)
+    assert not optimized(b, y, batched=True).has_independent_rows
 
 
-def test_a_fixed_batch_is_refused():
+def test_a_fixed_batch_is_never_merged():
     b = GraphBuilder()
-    with pytest.raises(UnsupportedError, match="axis 0 of input 'x' is fixed at 1"):
-        optimized(b, b.add("Relu", b.input("x", np.float32, (1, 3))), batched=True)
+    y = b.add("Relu", b.input("x", np.float32, (1, 3)))
+    assert not optimized(b, y, batched=True).has_independent_rows

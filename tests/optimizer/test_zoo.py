@@ -5,7 +5,7 @@ import pytest
 from manylane.backends.reference import ReferenceBackend
 from manylane.errors import UnsupportedError
 from manylane.formats import read_model
-from manylane.optimizer import optimize
+from manylane.optimizer import optimize, prove_rows_independent
 from tests import zoo
 from tests.optimizer.helpers import operators
 
@@ -37,6 +37,7 @@ def test_layout_changes_only_at_the_edges(name, transposes):
 
 def test_minilm_is_left_with_its_arithmetic_and_can_be_batched():
     graph = optimized("minilm_l6_f32.onnx", batched=True)
+    assert graph.has_independent_rows
     counts = operators(graph)
     assert (counts["LayerNormalization"], counts["Gelu"], counts["Gather"]) == (13, 6, 3)
     assert counts["Shape"] == counts["Concat"] == 0
@@ -48,7 +49,7 @@ def test_minilm_is_left_with_its_arithmetic_and_can_be_batched():
     "name", ["yunet_n_dynamic_f32.onnx", "mlperf_resnet8_int8.tflite", "xgboost_classifier.onnx"]
 )
 def test_models_that_can_be_batched(name):
-    assert "prove_rows_independent" in optimized(name, batched=True).profiler.phases
+    assert optimized(name, batched=True).has_independent_rows
 
 
 @pytest.mark.parametrize(
@@ -61,4 +62,4 @@ def test_models_that_can_be_batched(name):
 )
 def test_models_that_cannot_be_batched(name, reason):
     with pytest.raises(UnsupportedError, match=reason):
-        optimized(name, batched=True)
+        prove_rows_independent(optimized(name))

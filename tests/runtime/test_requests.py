@@ -196,10 +196,11 @@ async def test_cancelling_part_of_a_running_batch_touches_no_other(cancelled):
     assert batch_sizes(log) == [3] * (3 - cancelled)
 
 
-async def test_a_graph_that_mixes_rows_is_not_batched(runtime):
+async def test_a_graph_that_mixes_rows_runs_each_request_alone(runtime):
     node = helper.make_node("Softmax", ["x"], ["y"], axis=0)
-    with pytest.raises(ml.UnsupportedError, match="independent"):
-        await runtime.load(h.model([node], [h.info("x")], [h.info("y")]), max_batch=2)
+    net = await runtime.load(h.model([node], [h.info("x")], [h.info("y")]), max_batch=4)
+    for outputs in await asyncio.gather(*(net.infer(h.rows(seed)) for seed in range(32))):
+        assert (outputs[0] == 1).all()
 
 
 async def test_a_real_models_bits_do_not_depend_on_threads_or_preemption(runtime):

@@ -48,12 +48,14 @@ def assemble(
         assembler.load_kernels()
     with graph.profiler.phase("tracing"):
         tracers = assembler.trace()
-    layers = tuple(assembler.infos.values())
+    layers, ports = tuple(assembler.infos.values()), -len(graph.slots) or None
     is_native = isinstance(body, Segment) or all(x.backend in assembler.native for x in layers)
     executable = Executable(
         name=graph.name,
-        inputs=tuple(tensor.info for tensor in graph.inputs),
-        outputs=graph.output_infos,
+        inputs=tuple(tensor.info for tensor in graph.inputs[:ports]),
+        outputs=graph.output_infos[:ports],
+        state=tuple(graph.slots),
+        has_independent_rows=graph.has_independent_rows,
         aliases=graph.aliases,
         metadata=graph.metadata,
         layers=layers,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.native.operands import Buffer, Operand
+from manylane.backends.native.operands import Buffer, Operand, Place
 from manylane.backends.native.tape import Tape
 from manylane.derivations import derivation
 from manylane.executable import Blueprint, Message, Output, layout
@@ -125,7 +125,7 @@ def draw_up(
         steps=_table(steps, layout.STEP_FIELDS),
         kernels=listed[layout.KERNEL],
         weights=listed[layout.WEIGHT],
-        outputs=[Output(each.dtype, tuple(map(register, each.shape))) for each in outputs],
+        outputs=[Output(x.dtype, tuple(map(register, x.shape)), _extended(x)) for x in outputs],
         messages=[
             None if text is None else message(place.replace("\0", "") + text)
             for _, text, place in trace.checks
@@ -134,6 +134,14 @@ def draw_up(
         costs=_table([(layer, register(a), register(b)) for layer, a, b in costs], 3),
         parallel=register(parallel),
     )
+
+
+def _extended(output: Operand) -> int | None:
+    """The position of the input that it begins with."""
+    match output.places, output.begins_with and output.begins_with.places:
+        case [Place(_, Buffer(layout.OUTPUT))], [Place(_, Buffer(layout.INPUT, _, position))]:
+            return position
+    return None
 
 
 @derivation

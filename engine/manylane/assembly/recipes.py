@@ -89,6 +89,7 @@ def _as_inferred(operand: Operand, inferred: Shape | None, words: dict[Dim, int]
         require(ours == theirs, lambda: f"shape {list(operand.shape)} should be {list(shape)}")
     result = Operand(operand.name, operand.dtype, shape)
     result.places, result.value, result.symbolic = operand.places, operand.value, operand.symbolic
+    result.begins_with = operand.begins_with
     return result
 
 

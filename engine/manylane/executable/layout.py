@@ -87,7 +87,12 @@ SCRATCH_BYTES = 60 << 20
 """The scratch memory that one work item may use. Pages that are never touched cost nothing."""
 LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES
 
-PAUSED_RUN, FINISHED_RUN, FAILED_RUN = range(3)
+PAUSED_RUN, FINISHED_RUN, FAILED_RUN, OVERLAPPING_RUN = range(4)
+OVERLAPS = 2
+"""The status of a kernel that would have to change an input which its output extends in place.
+
+The run must begin again, with outputs of their own. The status of a fault is odd.
+"""
 
 # A meter: the allocator that it wraps, as NumPy lays one out, and then its own words. METER_ASK is
 # a function that is told how much is wanted in all, and may raise METER_LIMIT.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from manylane.graph import Array, DType, LayerInfo, TensorInfo
+from manylane.graph import Array, DType, LayerInfo, StateSlot, TensorInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +19,15 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A tensor whose dimensions are in registers."""
+    """A tensor whose dimensions are in registers.
+
+    If it `extends` an input, its bytes begin with that input's, and may be given the same memory.
+    Then the input's bytes stay as they are, however the run ends.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
+    extends: int | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,6 +115,8 @@ class Block:
 @dataclass(frozen=True, slots=True, eq=False)
 class Executable:
     """
+    state: further inputs of `body`, and as many further outputs.
+    has_independent_rows: whether requests may be joined along their first axis.
     wrappers: where `body` is a segment, the calls that turn some outputs into Python values.
     is_native: whether kernels do all the work. Only they can pause at any moment.
     details: each layer as the log describes it.
@@ -118,6 +125,8 @@ class Executable:
     name: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    state: tuple[StateSlot, ...]
+    has_independent_rows: bool
     aliases: dict[str, str]
     metadata: dict[str, bytes]
     layers: tuple[LayerInfo, ...]

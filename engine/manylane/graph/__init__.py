@@ -1,9 +1,10 @@
 """Tensors, layers and graphs: what every stage of a load reads and rewrites."""
 
 from manylane.graph.dims import Dim, Shape, Unknown
-from manylane.graph.graph import Graph, StatePair, subgraphs
+from manylane.graph.graph import Graph, subgraphs
 from manylane.graph.layer import Layer, LayerInfo, expanded
 from manylane.graph.links import Lineage, Links
+from manylane.graph.state import StatePair, StateSlot
 from manylane.graph.tensor import (
     Array,
     DType,
@@ -28,6 +29,7 @@ __all__ = [
     "Quantization",
     "Shape",
     "StatePair",
+    "StateSlot",
     "Tensor",
     "TensorInfo",
     "Unknown",

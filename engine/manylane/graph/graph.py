@@ -6,17 +6,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from manylane.graph.layer import Layer
-from manylane.graph.tensor import Array, Tensor, TensorInfo
+from manylane.graph.state import StatePair, StateSlot
+from manylane.graph.tensor import Tensor, TensorInfo
 from manylane.profiling.profiler import Profiler
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class StatePair:
-    """An output that becomes the next run's input. Without `initial`, it starts as zeros."""
-
-    input: str
-    output: str
-    initial: Array | None = None
 
 
 @dataclass(eq=False)
@@ -29,7 +21,9 @@ class Graph:
 
     `aliases` maps further accepted names to input names. `labels` holds what the model calls the
     dimensions of each output, which is shown where inference finds neither a size nor a name.
-    `state` names inputs and outputs that a working memory handle carries from run to run.
+    `state` names inputs and outputs that a working memory handle carries from run to run. The
+    optimizer moves those to the end, and describes each in `slots`. If asked to, it also sets
+    `has_independent_rows`.
     """
 
     inputs: list[Tensor] = field(default_factory=list)
@@ -41,6 +35,8 @@ class Graph:
     profiler: Profiler = field(default_factory=Profiler, repr=False)
     labels: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
     state: list[StatePair] = field(default_factory=list)
+    slots: list[StateSlot] = field(default_factory=list)
+    has_independent_rows: bool = False
 
     @property
     def output_infos(self) -> tuple[TensorInfo, ...]:

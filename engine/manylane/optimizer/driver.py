@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from manylane.backends.interface import Backend
-from manylane.errors import ModelError, UsageError
+from manylane.errors import ModelError, UnsupportedError, UsageError
 from manylane.faults import locating
 from manylane.graph import Graph, Layer
 from manylane.optimizer.activations import recognise_activations
@@ -17,6 +18,7 @@ from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
 from manylane.optimizer.jumps import has_jumps, mark_exact
+from manylane.optimizer.last_position import keep_last_position
 from manylane.optimizer.layout import move_channels_last
 from manylane.optimizer.lowering import lower
 from manylane.optimizer.normalizations import recognise_normalizations
@@ -24,6 +26,7 @@ from manylane.optimizer.padding import fold_padding
 from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
 from manylane.optimizer.shuffles import recognise_channel_shuffles
+from manylane.optimizer.state import WantedState, choose_pairs, make_slots
 
 _PASSES: tuple[Callable[[Graph], bool], ...] = (
     widen_half_precision,
@@ -54,17 +57,27 @@ def optimize(
     backends: Sequence[Backend],
     *,
     input_shapes: InputShapes | None = None,
+    state: WantedState | None = None,
+    last_position: bool = False,
     batched: bool = False,
 ) -> list[Fallback]:
     """Rewrites `graph` in place, subgraphs included, and gives each layer a backend.
 
-    With `batched`, a graph whose rows cannot be shown to be independent is refused.
+    With `batched`, it tries to show that the graph's rows are independent.
     """
     with locating("optimizing the model"):
+        if state:
+            choose_pairs(graph, state)
         run_passes(graph, input_shapes, backends)
-        if batched:
-            with graph.profiler.phase("prove_rows_independent"):
+        if last_position:
+            keep_last_position(graph)
+        if state:
+            with graph.profiler.phase("state"):
+                make_slots(graph)
+        elif batched:
+            with graph.profiler.phase("prove_rows_independent"), suppress(UnsupportedError):
                 prove_rows_independent(graph)
+                graph.has_independent_rows = True
         with graph.profiler.phase("assign_backends"):
             return assign(graph, backends, _optimized_expansion)
 

@@ -47,7 +47,7 @@ def prove_rows_independent(graph: Graph) -> None:
 
 
 def _refusal(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"max_batch needs rows that are independent, but {reason}")
+    return UnsupportedError(f"the rows may not be independent: {reason}")
 
 
 class _Proof:

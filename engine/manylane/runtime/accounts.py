@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from ctypes import addressof
+from typing import NamedTuple
 
 from manylane.errors import OverloadedError
+from manylane.graph import Array, DType
 from manylane.runtime.weights import Block, Weights
 from manylane_workers import Job
 from manylane_workers.rules import state
@@ -21,20 +23,28 @@ class Account(state.Account):
         "address",
         "fixed",
         "given_budget",
+        "is_forgotten",
         "loads",
         "owner",
         "residents",
+        "state_bytes",
+        "states",
         "waiting",
     )
 
     def __init__(self, owner: str, budget: int | None = None) -> None:
         self.owner, self.address = owner, addressof(self)
         self.set_budget(budget)
-        self.residents: OrderedDict[Occupant, None] = OrderedDict()
+        self.residents: OrderedDict[Occupant | State, None] = OrderedDict()
         """The least recently used is first."""
+        self.states: dict[State, None] = {}
+        """A tenant's, resident or not."""
+        self.state_bytes = 0
+        """The part of `weights` that is state."""
         self.waiting: OrderedDict[Claim, None] = OrderedDict()
         self.loads: dict[object, None] = {}
         """Those that are under way and have memory `aside`. The oldest is first."""
+        self.is_forgotten = False
         self.fixed = 0
         """The part of `aside` that is the objects of a strict tenant's networks."""
         self._holders: dict[Block, int] = {}
@@ -45,9 +55,11 @@ class Account(state.Account):
     def full_of_inputs(self) -> OverloadedError:
         return OverloadedError(f"the inputs of waiting requests fill the budget of {self.owner}")
 
-    def missing_bytes(self, occupant: Occupant) -> int:
+    def missing_bytes(self, occupant: Occupant | State) -> int:
         if occupant in self.residents:
             return 0
+        if isinstance(occupant, State):
+            return occupant.nbytes
         return sum([each.nbytes for each in occupant.weights.blocks if each not in self._holders])
 
     def add(self, occupant: Occupant) -> int:
@@ -59,6 +71,16 @@ class Account(state.Account):
         self.weights += added
         self.residents[occupant] = None
         return added
+
+    def count_state(self, state: State, is_resident: bool) -> None:
+        """It bears a second call."""
+        if is_resident != (state in self.residents):
+            change = state.nbytes if is_resident else -state.nbytes
+            self.weights, self.state_bytes = self.weights + change, self.state_bytes + change
+            if is_resident:
+                self.residents[state] = None
+            else:
+                del self.residents[state]
 
     def remove(self, occupant: Occupant) -> None:
         del self.residents[occupant]
@@ -94,6 +116,41 @@ class Occupant(state.Residence):
         """Its network's part of `Account.fixed`."""
         self.is_admitted = self.is_awaited = False
 
+    @property
+    def nbytes(self) -> int:
+        return self.weights.nbytes
+
+
+class State:
+    """What a handle carries from one run to the next, as the budgets see it."""
+
+    def __init__(self, owner: Account) -> None:
+        self.owner = owner
+        """That of the tenant of its latest run."""
+        self.home: dict[State, None] | None = None
+        """The states of the version that it is for. None while it is at its start."""
+        self.values: list[Array] = []
+        self.rooms: list[Array | None] = []
+        """For each value, the memory that it begins, if it can grow there."""
+        self.spilled: list[Spilled] = []
+        self.nbytes, self.resident = 0, True
+        self.claim: Claim | None = None
+        self.turn = 0
+        """It changes with each use, so that a late result cannot undo a later one."""
+        self.is_parked = False
+        """Whether eviction may lose it."""
+
+    @property
+    def pins(self) -> bool:
+        return self.claim is not None and self.claim.pins_state
+
+
+class Spilled(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    offset: int
+    nbytes: int
+
 
 class Claim(Job):
     """A job that needs an occupant resident, and memory that `payer` is charged for."""
@@ -101,9 +158,16 @@ class Claim(Job):
     __slots__ = ("occupant", "payer")
     occupant: Occupant
     payer: Account
+    carried: State | None = None
+    """It needs that resident too."""
+    pins_state = False
     parked_in: Account | None = None
     slack_bytes = 0
     """The part of `extra_bytes` that it could do without."""
+
+    def unpin_state(self) -> bool:
+        """With the pool's lock. Lets go of `carried` if it can, and says whether it has."""
+        return False
 
     @staticmethod
     def bare(occupant: Occupant) -> Claim:

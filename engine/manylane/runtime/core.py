@@ -57,7 +57,7 @@ class Core:
     ) -> None:
         self.total = total = Account("the runtime", memory_budget)
         self.threads, self.pool, self.keeper = threads, Pool(threads, total), Keeper()
-        self.memory = Memory(total, self.pool, threads)
+        self.memory = Memory(total, self.pool, self.keeper, threads)
         self.lobby = Lobby(self.memory, self.pool, self.keeper)
         self.library = Library(self.memory.store, network_cache)
         self.loads = Errands(self.pool, LOADERS)
@@ -85,11 +85,15 @@ class Core:
             "networks": tenant.versions,
             "loads": tenant in self.loads.lines,
             "requests": tenant.pending or tenant.batches,
+            "handles with state": not all(each.is_parked for each in tenant.account.states),
         }
         if held := [what for what, has in holdings.items() if has]:
             raise UsageError(f"tenant {tenant.name!r} still has {' and '.join(held)}")
+        for state in [*tenant.account.states]:
+            self.memory.states.clear(state)
         while tenant.account.arenas:
             self.memory.arenas.drop(lambda arena: arena.account_address == tenant.account.address)
+        tenant.account.is_forgotten = True
         del self.tenants[tenant.name]
 
     def check_open(self) -> None:
@@ -221,6 +225,10 @@ class Core:
             return
         identity, weights = version.identity, version.occupant.weights
         try:
+            with self.pool.lock:
+                for state in [*version.states]:
+                    self.memory.states.clear(state)
+                    state.home = version.states  # by which its handle knows what it has lost
             self.memory.remove(version.occupant)
             self.library.close(version.model, weights)
             del version.model  # A network that its caller still refers to must not keep the pages.

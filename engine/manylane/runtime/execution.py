@@ -18,6 +18,7 @@ from manylane.runtime.pages import unpooled_array
 from manylane.runtime.version import TenantState, Version
 from manylane.vm import Lane, Run
 from manylane.vm.plan import Plan, data_address
+from manylane.vm.run import Empty
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.rules import orders
 from manylane_workers.rules.ledger import SMALL_BYTES
@@ -80,8 +81,7 @@ class Execution(Claim):
                 return PAUSED
         except NoRoomYet:
             # Waiting with half a run's memory could deadlock. Runs are repeatable, so begin again.
-            self.run, self._has_waited = run if self.step else None, True
-            self.put_meter_back()
+            self.let_go()
             if self.is_nested:
                 reason = "its memory is held by the run that it was called from, or by others"
                 raise OverloadedError(f"network {self.occupant.name!r}: {reason}") from None
@@ -103,6 +103,14 @@ class Execution(Claim):
         self._recruit(self.run)
         return self.core.memory.arenas.start_of(self)
 
+    def begin(self, run: Run, body: LinkedSegment, plan: Plan, empty: Empty = np.empty) -> int:
+        return run.begin(body, plan, empty)
+
+    def let_go(self) -> None:
+        """Before it waits for room."""
+        self.run, self._has_waited = self.run if self.step else None, True
+        self.put_meter_back()
+
     def put_meter_back(self) -> None:
         meter, self._meter = self._meter, None
         if meter:
@@ -120,7 +128,7 @@ class Execution(Claim):
                     self.extra_for(plan),
                 )
                 self._lease()
-                run.begin(body, plan, unpooled_array if self.payer.strict else None)
+                self.begin(run, body, plan, unpooled_array if self.payer.strict else np.empty)
             return run.advance(lane, self, until_ns)
         if not self._meter:
             if self._is_borrowed or not (self.payer.given_budget or self.core.total.given_budget):

@@ -170,10 +170,17 @@ def compile_model(
     from manylane.optimizer import optimize
 
     backends = create_backends(properties.backends, properties.precision)
-    graph = read_model(source, signature=properties.signature)
+    graph = read_model(
+        source, signature=properties.signature, with_variables=properties.state == "auto"
+    )
     is_ours = not any(is_custom(layer.op) for each in graph.walk() for layer in each.layers)
     fallbacks = optimize(
-        graph, backends, input_shapes=properties.input_shapes, batched=properties.max_batch > 1
+        graph,
+        backends,
+        input_shapes=properties.input_shapes,
+        state=properties.state,
+        last_position=properties._last_position,
+        batched=properties.max_batch > 1,
     )
     assembly = assemble(graph, backends, keep, layer_by_layer=properties.debug_callback is not None)
     profiler.phases |= graph.profiler.phases
@@ -200,6 +207,8 @@ def _key(content: bytes, properties: Properties, engine: object) -> str:
         properties.input_shapes,
         properties.signature,
         properties.max_batch > 1,
+        properties.state,
+        properties._last_position,
     )
     return digest(ascii((content, options, engine)).encode()).hex()
 

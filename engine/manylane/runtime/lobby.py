@@ -61,6 +61,11 @@ class Lobby:
         self.accounts[account] = None
         self._call(account)
 
+    def watch_if_over(self, *accounts: Account) -> None:
+        for account in accounts:
+            if account.weights + account.arenas > account.budget:
+                self.watch(account)
+
     def call_all(self) -> None:
         with self._pool.lock:
             for account in [*self.accounts]:
@@ -106,8 +111,9 @@ class Lobby:
             if short and short.strict and not (short.leases or short.loads or short.barred):
                 # The runs that have just ended may have been what was in the way.
                 blocked, short = short, self._memory.provide(claim)
-                if short is blocked and not short.leases and short.aside > short.fixed:
-                    raise short.full_of_inputs()
+                is_stuck = short is blocked and not blocked.leases and blocked.aside > blocked.fixed
+                if is_stuck and not self._memory.awaits_state(claim, blocked):
+                    raise blocked.full_of_inputs()
         except Exception as error:
             short = None
             if claim.address:

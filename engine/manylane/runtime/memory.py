@@ -2,11 +2,12 @@
 
 Guarantees:
 
-- Resident weights and arenas stay within the runtime's budget and each tenant's. The runtime
-  counts shared weights once; each tenant that loaded them counts them in full.
+- Resident weights, state and arenas stay within the runtime's budget and each tenant's. The runtime
+  counts shared weights once; each tenant that loaded them counts them in full. What a run adds to
+  its state is its other memory at first, and room is made for it as soon as it is committed.
 - So does a run's other memory, but for one run at a time whose tenant is not strict.
-- A lease pins its network. Only networks without one are evicted, least recently used first, and
-  none is evicted for a claim that would not fit even then.
+- A lease pins its network and its state. Only the rest is evicted, least recently used first, the
+  state of queued requests last, and nothing for a claim that would not fit even then.
 - A claim that could not fit even alone is refused.
 
 Weights move under the store's lock, which is taken before the pool's, and only on the runtime's own
@@ -15,11 +16,14 @@ threads, which no signal interrupts.
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from manylane.errors import OverloadedError
-from manylane.runtime.accounts import Account, Claim, Occupant
+from manylane.runtime.accounts import Account, Claim, Occupant, State
 from manylane.runtime.arenas import Arena, Arenas
+from manylane.runtime.states import StateStore
 from manylane.runtime.weights import WeightStore
-from manylane_workers import Pool
+from manylane_workers import Keeper, Pool
 from manylane_workers.rules import orders
 from manylane_workers.rules.ledger import SMALL_BYTES
 from manylane_workers.rules.state import NEVER
@@ -30,8 +34,9 @@ HURRIED_SECONDS = 0.001
 
 
 class Memory:
-    def __init__(self, total: Account, pool: Pool, threads: int) -> None:
+    def __init__(self, total: Account, pool: Pool, keeper: Keeper, threads: int) -> None:
         self.total, self.store = total, WeightStore()
+        self.states = StateStore(total, self.store, pool, keeper)
         self.arenas = Arenas(pool, most_idle=2 * threads + 8)
         self._pool = pool
 
@@ -82,7 +87,7 @@ class Memory:
                     extra = account.extra + account.aside if with_extra else 0
                     if account.weights + account.arenas + extra <= account.budget:
                         return True
-                    freed = self._free_some(account, None, NEVER)
+                    freed = self._free_some(account, (), NEVER)
                 if not freed:
                     return False
                 self._evict(freed)
@@ -91,12 +96,13 @@ class Memory:
         """How much more a strict tenant's claim could have. Refuses any that cannot fit alone."""
         spare, is_strict = NEVER, claim.payer.strict
         least = min(self.total.budget, claim.payer.budget, claim.occupant.owner.budget)
-        if not is_strict and claim.occupant.weights.nbytes + claim.arena_bytes <= least:
+        held = claim.arena_bytes + (claim.carried.nbytes if claim.carried else 0)
+        if not is_strict and claim.occupant.weights.nbytes + held <= least:
             return spare
         for account in self._accounts(claim):
             weights = claim.occupant.weights.nbytes * self._holds(account, claim)
             extra = (claim.extra_bytes - claim.slack_bytes + account.fixed) * is_strict
-            working = (claim.arena_bytes + extra) * self._pays(account, claim)
+            working = (held + extra) * self._pays(account, claim)
             if weights + working > account.budget:
                 raise OverloadedError(
                     f"network {claim.occupant.name!r} needs {weights + working:,} bytes "
@@ -108,9 +114,15 @@ class Memory:
                 spare = min(spare, account.budget - weights - working - copies)
         return max(spare, 0)
 
+    def awaits_state(self, claim: Claim, account: Account) -> bool:
+        """Whether it would fit but for the state of requests that are just coming or going."""
+        with self._pool.lock:
+            own_bytes = own.nbytes if (own := claim.carried) and own in account.residents else 0
+            return account.state_bytes > own_bytes and not self._blocked_in([account], claim)
+
     def _provide(self, claim: Claim, allowance: int) -> Account | None:
         """Moves about `allowance` bytes of weights. With none, the store need not be locked."""
-        occupant, claim.may_overdraw = claim.occupant, False
+        occupant, state, claim.may_overdraw = claim.occupant, claim.carried, False
         if (cut := claim.slack_bytes - self.spare_bytes(claim)) > 0:
             claim.extra_bytes, claim.slack_bytes = claim.extra_bytes - cut, claim.slack_bytes - cut
         accounts, is_patient = self._accounts(claim), allowance == NEVER
@@ -119,23 +131,25 @@ class Memory:
                 if barred := self._barred_in(accounts, claim):
                     return barred
                 short: Account | None
-                if occupant.resident:
+                away = state if occupant.resident and state else occupant
+                if away.resident:
                     if not (address := self.arenas.lend(claim)):
+                        claim.pins_state = bool(state)
                         return None
                     short = self.total if address == self.total.address else claim.payer
-                elif not allowance or occupant.weights.nbytes > allowance:
+                elif not allowance or away.nbytes > allowance:
                     return self.total
-                elif not (short := self._short_of_weights(accounts, claim)):
-                    self._count(occupant)  # Now, so that no run takes the room.
+                elif not (short := self._short_of(away, accounts)):
+                    self._count(away)  # Now, so that no run takes the room.
                 if short:
                     overdrew = claim.may_overdraw
                     if blocked := self._blocked_in(accounts, claim):
                         return blocked
                     if claim.may_overdraw and not overdrew:
                         continue
-                    freed = self._free_some(short, occupant, allowance)
+                    freed = self._free_some(short, (occupant, state), allowance)
             if not short:
-                self._restore(occupant)
+                self._restore(away)
             elif freed:
                 allowance -= self._evict(freed)
             elif claim.may_overdraw or not is_patient:
@@ -143,7 +157,10 @@ class Memory:
             else:  # Weights that runs share can hide from `pinned`.
                 claim.may_overdraw = True
 
-    def _restore(self, occupant: Occupant) -> None:
+    def _restore(self, occupant: Occupant | State) -> None:
+        if isinstance(occupant, State):
+            self.states.restore(occupant)
+            return
         try:
             self.store.hold(occupant.weights)
         except BaseException:
@@ -154,10 +171,13 @@ class Memory:
         if occupant.is_admitted:
             occupant.moved(True)
 
-    def _evict(self, freed: Occupant | bool) -> int:
+    def _evict(self, freed: Occupant | State | bool) -> int:
         """Completes `_free_some`, and gives the bytes that it has moved."""
         if isinstance(freed, bool):
             return 0
+        if isinstance(freed, State):
+            self.states.evict(freed)
+            return freed.nbytes
         try:
             self.store.evict(freed.weights)
         except BaseException:
@@ -182,7 +202,10 @@ class Memory:
 
     # Everything below is called with the pool's lock held.
 
-    def _count(self, occupant: Occupant) -> None:
+    def _count(self, occupant: Occupant | State) -> None:
+        if isinstance(occupant, State):
+            self.states.count(occupant, True)
+            return
         occupant.own_bytes = occupant.owner.add(occupant)
         occupant.total_bytes = self.total.add(occupant)
 
@@ -200,10 +223,10 @@ class Memory:
                 return account
         return None
 
-    def _short_of_weights(self, accounts: list[Account], claim: Claim) -> Account | None:
+    def _short_of(self, away: Occupant | State, accounts: list[Account]) -> Account | None:
         for account in accounts:
-            if self._holds(account, claim):
-                used = account.weights + account.arenas + account.missing_bytes(claim.occupant)
+            if account is self.total or account is away.owner:
+                used = account.weights + account.arenas + account.missing_bytes(away)
                 if used + (account.extra + account.aside) * account.strict > account.budget:
                     return account
         return None
@@ -222,6 +245,7 @@ class Memory:
                     needed += occupant.total_bytes if account is self.total else occupant.own_bytes
             pays = self._pays(account, claim)
             needed += claim.arena_bytes if pays and not claim.arena_address else 0
+            needed += claim.carried.nbytes if pays and claim.carried else 0
             if needed > account.budget:
                 return account
             extra = account.aside + account.extra - claim.extra_lent + claim.extra_bytes
@@ -233,9 +257,9 @@ class Memory:
         return None
 
     def _free_some(
-        self, account: Account, keep: Occupant | None, allowance: int
-    ) -> Occupant | bool:
-        """Drops an idle arena, or else marks a network as evicted, or else gives False.
+        self, account: Account, keep: Container[object], allowance: int
+    ) -> Occupant | State | bool:
+        """Drops an idle arena, or else marks a network or a state as evicted, or else gives False.
 
         Small arenas go last, since the very next run would have to make one again.
         """
@@ -244,14 +268,31 @@ class Memory:
             return True
         for _ in range(len(account.residents)):
             victim = next(iter(account.residents))
-            if victim is not keep and not victim.pins:
-                if not allowance or victim.weights.nbytes > allowance:
+            if victim not in keep and not victim.pins:
+                if not allowance or victim.nbytes > allowance:
                     return False
+                if isinstance(victim, State):
+                    return self._give_up(victim)
                 if self._pool.order(orders.EVICT, victim):
                     self._uncount(victim)
                     return victim
             account.residents.move_to_end(victim)
-        return self._drop_arena(account, 1)
+        if self._drop_arena(account, 1):
+            return True
+        # The state that was used last belongs to the run that will be the last to start.
+        for victim in reversed(account.residents if allowance else ()):
+            may_go = victim not in keep and victim.nbytes <= allowance
+            if may_go and isinstance(victim, State) and victim.claim and victim.claim.unpin_state():
+                return self._give_up(victim)
+        return False
+
+    def _give_up(self, state: State) -> State | bool:
+        if state.is_parked:
+            self.states.clear(state)
+            return True
+        self.states.count(state, False)
+        state.resident = False
+        return state
 
     def _drop_arena(self, account: Account, least: int) -> bool:
         def is_unwanted(arena: Arena) -> bool:

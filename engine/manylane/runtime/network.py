@@ -21,6 +21,7 @@ from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.options import MemorySource, Priority, Properties, check_timeout
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.request import Request
+from manylane.runtime.stateful import StatefulRequest
 from manylane.runtime.version import Version
 from manylane_workers import Errand
 
@@ -44,6 +45,7 @@ class Network:
         self._import_outputs = properties.output_source is MemorySource.IMPORT
         self._detaches = not self._import_inputs
         self._batches = properties.max_batch > 1
+        self._request = StatefulRequest if properties.state else Request
         self._line = None if properties.async_enabled else OrderedDict[Request, None]()
         self._tickets, self._ticket = itertools.count(1), 0
         """Replacements are numbered as they are asked for. The second is the one that serves."""
@@ -100,7 +102,7 @@ class Network:
         """
         if self._line is not None:
             raise self._not_async("infer")
-        request, pool = Request(), self._core.pool
+        request, pool = self._request(), self._core.pool
         try:
             self._begin(request, inputs, handle, out, tenant, priority, timeout, self._detaches)
             await pool.run(request)
@@ -122,7 +124,7 @@ class Network:
         """`infer`, blocking. It starts on the calling thread when one of the slots is free."""
         if self._line and self._core.pool.is_interrupting():
             self._core.check_may_block("run")
-        request, pool = Request(), self._core.pool
+        request, pool = self._request(), self._core.pool
         try:
             self._begin(request, inputs, handle, out, tenant, priority, timeout, self._batches)
             pool.run_blocking(request)
@@ -132,11 +134,10 @@ class Network:
         return request.result()
 
     def create_working_memory(self) -> WorkingMemory:
-        """A handle to pass to `infer` or `run`. Without one, a run borrows memory from a pool."""
+        """A handle to pass to `infer` or `run`. Without one, a run starts from fresh state."""
         if self._line is not None:
             raise self._not_async("create_working_memory")
-        self._check_loaded()
-        return WorkingMemory(self.id)
+        return WorkingMemory(self._core, self._serving)
 
     async def replace(self, source: Any) -> None:
         """Loads `source` with this network's properties, switches to it, and drains the old model.
@@ -205,6 +206,7 @@ class Network:
         if handle is not None:
             self._take_handle(request, handle)
         merges = self._batches and handle is out is None and len(pool.jobs) > 1
+        merges = merges and request.model.program.executable.has_independent_rows
         request.prepare(detach, not merges)
         if merges:
             join_batch(request, self._properties.max_batch)
@@ -218,9 +220,7 @@ class Network:
             raise self._not_async("handle=")
         if not isinstance(handle, WorkingMemory) or handle._network_id != self.id:
             raise UsageError(f"handle is not a working memory of network {self.name!r}")
-        request.handle = handle
-        if not handle._enter(request):
-            raise UsageError("the handle is in use: each request in flight needs its own")
+        request.take(handle)
 
     def _not_async(self, what: str) -> UsageError:
         return UsageError(
@@ -232,6 +232,10 @@ class Network:
         self._core.check_open()
         if self._version.drained:
             raise UsageError(f"network {self.name!r} has been unloaded")
+
+    def _serving(self) -> Version:
+        self._check_loaded()
+        return self._version
 
     def _adopt(self, version: Version) -> None:
         program = version.model.program

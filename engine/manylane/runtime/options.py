@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from manylane.graph import LayerInfo, Value
 
 DebugCallback: TypeAlias = "Callable[[LayerInfo, dict[str, Value]], object]"
+StatePairs: TypeAlias = Mapping[str, str] | Literal["auto"] | None
 Profiling: TypeAlias = bool | Literal["summary"]
 
 PRECISIONS = ("float32", "bfloat16")
@@ -56,6 +57,7 @@ class LoadKeywords(TypedDict, total=False):
     signature: str | None
     max_batch: int
     debug_callback: DebugCallback | None
+    state: StatePairs
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,9 @@ class Properties:
     signature: str | None = None
     max_batch: int = 1
     debug_callback: DebugCallback | None = None
+    state: StatePairs = None
+    _last_position: bool = field(default=False, repr=False)
+    """Whether the output `logits` is cut down to its last position."""
 
 
 def read_properties(keywords: Mapping[str, Any]) -> Properties:
@@ -85,6 +90,8 @@ def read_properties(keywords: Mapping[str, Any]) -> Properties:
             raise UsageError(f"load has no keyword {key!r}; it has {', '.join(_CHECKS)}")
         checked[key] = _CHECKS[key](key, value)
     properties = Properties(**checked)
+    if properties.state and not properties.async_enabled:
+        raise UsageError("state needs async_enabled=True: working memory handles carry it")
     if properties.max_batch > 1:
         if not properties.async_enabled:
             raise UsageError("max_batch needs async_enabled=True: runs that take turns never merge")
@@ -167,6 +174,14 @@ def _shapes(key: str, value: object) -> Mapping[str, tuple[Any, ...]] | None:
     return {name: tuple(shape) for name, shape in value.items()}
 
 
+def _state(key: str, value: object) -> object:
+    if isinstance(value, Mapping) and all(isinstance(x, str) for x in (*value, *value.values())):
+        return dict(value)
+    if value is not None and not (isinstance(value, str) and value == "auto"):
+        raise UsageError(f"{key} must be 'auto', or map input names to output names, not {value!r}")
+    return value
+
+
 def _callback(key: str, value: object) -> object:
     if value is not None and not callable(value):
         raise UsageError(f"{key} must be a function of (layer, outputs), not {value!r}")
@@ -187,4 +202,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "signature": _optional_name,
     "max_batch": check_count,
     "debug_callback": _callback,
+    "state": _state,
 }

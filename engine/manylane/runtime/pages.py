@@ -51,8 +51,10 @@ class Pages:
 
     __slots__ = ("_mapping", "address", "bytes")
 
-    def __init__(self, nbytes: int) -> None:
-        huge = nbytes // HUGE_PAGE * HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else 0
+    def __init__(self, nbytes: int, *, is_sparse: bool = False) -> None:
+        """If it `is_sparse`, most of it may never be touched, so huge pages would be a waste."""
+        may_advise = hasattr(mmap, "MADV_HUGEPAGE")
+        huge = nbytes // HUGE_PAGE * HUGE_PAGE if may_advise and not is_sparse else 0
         slack = HUGE_PAGE if huge else 0  # To align by. It is never touched, so never resident.
         try:
             self._mapping = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
@@ -62,9 +64,10 @@ class Pages:
         start = -data_address(whole) % HUGE_PAGE if huge else 0
         self.bytes = whole[start : start + nbytes]
         self.address: int = data_address(self.bytes)
-        if huge:
+        if huge or (may_advise and is_sparse):
+            advice = mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE
             with suppress(OSError):  # A kernel may be built without huge pages.
-                self._mapping.madvise(mmap.MADV_HUGEPAGE, start, huge)
+                self._mapping.madvise(advice, start, huge or nbytes)
 
     def discard(self) -> None:
         """Gives the memory back, and keeps the addresses. The contents are lost."""

@@ -82,7 +82,7 @@ class Ports:
         That is no error by itself, since real files reuse labels loosely. It often explains one.
         """
         seen: dict[str, tuple[str, int]] = {}
-        for info, value in zip(self.inputs, values, strict=True):
+        for info, value in zip(self.inputs, values, strict=False):
             for dim, size in zip(info.shape or (), getattr(value, "shape", ()), strict=False):
                 if isinstance(dim, str):
                     name, first = seen.setdefault(dim, (info.name, size))

@@ -24,7 +24,6 @@ from manylane.runtime.options import Priority
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.version import TenantState, Version
 from manylane.vm import Run
-from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.pool import Deadlock
 from manylane_workers.rules import state
@@ -60,6 +59,7 @@ class Request(Execution):
     group: Any = None
     """The batch that it is in."""
     batch = 1
+    has_state = False
 
     def open(
         self,
@@ -98,15 +98,13 @@ class Request(Execution):
         program, core = self.model.program, self.core
         body, budget = program.body, self.payer.given_budget or core.total.given_budget
         if type(body) is not LinkedSegment or body.plan_bytes > MOST_PLAN_BYTES:
-            if budget:
-                core.memory.spare_bytes(self)
-                self.may_borrow = False  # It may be metered.
-            self._take_inputs(detach)
+            self._leave_to_a_worker(detach)
             return
         run = self.new_run()
         plan = run.plan_for(body, self.values)
         arena_bytes = arena_size(plan.arena_bytes)
-        extra_bytes = plan.output_bytes if self.out is None else self.extra_for(plan)
+        has_own_outputs = self.out or self.has_state
+        extra_bytes = self.extra_for(plan) if has_own_outputs else plan.output_bytes
         if run.planning_ns:
             self.unbilled_ns = self.ahead_ns = run.planning_ns
         if budget:
@@ -119,12 +117,16 @@ class Request(Execution):
         is_plain = not (
             program.wrappers or self.out or self.ahead_ns or extra_bytes > SMALL_OUTPUT_BYTES
         )
-        if is_alone and (is_plain or self._may_begin(body, plan, budget or NEVER)):
-            self.run, step, task = run, body.step, run.begin(body, plan)
+        if is_alone and (is_plain or self._may_begin(body, extra_bytes, budget or NEVER)):
+            self.run, step, task = run, body.step, self.begin(run, body, plan)
         is_parallel = plan.parallel and core.threads > 1
         _WORK.pack_into(
             self, _WORK_AT, plan.expected_ns, arena_bytes, extra_bytes, step, task, is_parallel
         )
+
+    def take(self, handle: WorkingMemory) -> None:
+        self.handle = handle
+        handle._enter(self)
 
     def is_waiting_to_start(self) -> bool:
         return not self.started_ns and self.state != RUNNING
@@ -156,22 +158,29 @@ class Request(Execution):
                 outputs[position] = array
         return Outputs(self.model.ports.positions, outputs, self.times_ns)
 
-    def _may_begin(self, body: LinkedSegment, plan: Plan, budget: int) -> bool:
+    def _leave_to_a_worker(self, detach: bool) -> None:
+        if self.payer.given_budget or self.core.total.given_budget:
+            self.core.memory.spare_bytes(self)
+            self.may_borrow = False  # It may be metered.
+        self._take_inputs(detach)
+
+    def _may_begin(self, body: LinkedSegment, output_bytes: int, budget: int) -> bool:
         """Whether it may hold its plan and outputs while it waits, and needs nothing afterwards."""
         ahead = len(self.pending) - 1
         plan_bytes = body.plan_bytes if self.ahead_ns else 0
         return (
-            ahead * plan.output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
+            ahead * output_bytes <= min(MOST_OUTPUTS_AHEAD_BYTES, budget // 8)
             and ahead * plan_bytes <= min(MOST_PLANS_AHEAD_BYTES, budget // 16)
-            and (plan.output_bytes <= SMALL_OUTPUT_BYTES or not self.model.program.wrappers)
-            and not (self.payer.strict and plan.output_bytes >= UNPOOLED_BYTES)
+            and (output_bytes <= SMALL_OUTPUT_BYTES or not self.model.program.wrappers)
+            and not (self.payer.strict and output_bytes >= UNPOOLED_BYTES)
             and not (self.out and any(map(obstacle, self.out.values())))
         )
 
     def _take_inputs(self, detach: bool) -> None:
         values, payer = self.values, self.payer
         reserve = self._reserve if payer.given_budget and payer.strict else None
-        for index, value in enumerate(values):
+        for index in range(len(self.model.ports.inputs)):
+            value = values[index]
             if type(value) is np.ndarray and (dtype := value.dtype).isnative:  # Two short cuts.
                 if not detach and (flags := value.flags).c_contiguous and flags.aligned:
                     continue

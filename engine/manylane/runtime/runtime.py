@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, Unpack
@@ -118,7 +119,7 @@ class Runtime:
                 core.keeper.start_ticking()
 
     def remove_tenant(self, name: str) -> None:
-        """Forgets a tenant's settings and counts. It must have no networks, loads or requests."""
+        """Forgets a tenant's settings and counts. It must have no networks, requests or state."""
         core = self._core
         core.check_open()
         core.check_may_enter("remove_tenant")
@@ -135,7 +136,8 @@ class Runtime:
         return Statistics(
             threads=core.threads,
             memory_budget=memory.total.given_budget,
-            weight_bytes=memory.total.weights,
+            weight_bytes=memory.total.weights - memory.total.state_bytes,
+            state_bytes=memory.total.state_bytes,
             working_bytes=memory.total.arenas,
             spilled_bytes=memory.store.spill.used_bytes,
             dropped_events=core.events.dropped,
@@ -198,8 +200,12 @@ class Runtime:
         self._core.cancel_everything()
         return True
 
-    def _begin_load(self, source: Any, keywords: LoadKeywords) -> Errand[Network]:
+    def _begin_load(
+        self, source: Any, keywords: LoadKeywords, *, last_position: bool = False
+    ) -> Errand[Network]:
         properties = options.read_properties(keywords)
+        if last_position:
+            properties = replace(properties, _last_position=True)
         load = partial(_load, self._core, source, properties)
         return self._core.submit_load(properties.tenant, load, Network._begin_unload)
 
@@ -215,7 +221,10 @@ def _load(core: Core, source: Any, properties: Properties, errand: Errand[Networ
 def _of_tenant(tenant: TenantState) -> TenantStatistics:
     account = tenant.account
     return TenantStatistics(
-        **tenant.tally.usage([*tenant.pending], tenant.cpu_ns, account.weights),
+        **tenant.tally.usage(
+            [*tenant.pending], tenant.cpu_ns, account.weights - account.state_bytes
+        ),
+        state_bytes=account.state_bytes,
         working_bytes=account.lent + account.extra + account.aside,
         weight=tenant.weight,
         max_pending=tenant.max_pending,

@@ -34,12 +34,13 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class TenantStatistics(Usage):
-    """`weight_bytes` and `working_bytes` are what count against its `memory_budget`."""
+    """`weight_bytes`, `working_bytes` and `state_bytes` count against its `memory_budget`."""
 
     working_bytes: int
     weight: float
     max_pending: int
     memory_budget: int | None
+    state_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,8 @@ class Statistics:
     tenants: Mapping[str, TenantStatistics]
     networks: tuple[NetworkStatistics, ...]
     """In the order of `Runtime.networks`."""
+    state_bytes: int = 0
+    """The resident state of all handles."""
 
 
 class Tally:

@@ -7,7 +7,7 @@ from typing import Any
 
 from manylane.profiling.profiler import Profiler
 from manylane.profiling.records import NetworkLabel
-from manylane.runtime.accounts import Account, Occupant
+from manylane.runtime.accounts import Account, Occupant, State
 from manylane.runtime.library import Model
 from manylane.runtime.statistics import Tally
 from manylane_workers import Job, Latch, Tenant
@@ -56,6 +56,7 @@ class Version:
         "occupant",
         "phases",
         "requests",
+        "states",
     )
 
     def __init__(
@@ -63,6 +64,7 @@ class Version:
     ) -> None:
         self.identity, self.model, self.occupant, self.phases = identity, model, occupant, phases
         self.requests: dict[Job, None] = {}
+        self.states: dict[State, None] = {}
         self.batches: dict[object, Any] = {}
         """Those that requests may still join, by what their members have in common."""
         self.drained: Callable[[], object] | None = None

@@ -91,6 +91,7 @@ class Plan:
         "arena_bytes",
         "expected_ns",
         "output_bytes",
+        "output_sizes",
         "outputs",
         "parallel",
         "task",
@@ -107,7 +108,8 @@ class Plan:
     ) -> None:
         self._blueprint, self._words = planner.blueprint, words
         self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
-        self.output_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in outputs])
+        self.output_sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
+        self.output_bytes = sum(self.output_sizes)
         self.expected_ns = sys.maxsize
         """What its latest runs took, if whoever runs it notes that."""
         self.task = task = _BLANK_TASK[:]
@@ -115,6 +117,11 @@ class Plan:
         task[layout.FIRST_STEP] = address + planner.steps_offset
         task[layout.TAPE] = address + planner.tape_offset
         task[layout.SHARED], task[layout.ARRAY_COUNT] = parallel, planner.arrays
+
+    @property
+    def extended(self) -> list[int | None]:
+        """For each output, the input whose memory it may be given."""
+        return [output.extends for output in self._blueprint.outputs]
 
     def costs(self) -> tuple[Array, Array]:
         """The ids of its layers, and the operations and bytes of each."""

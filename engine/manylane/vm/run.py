@@ -18,6 +18,7 @@ from manylane.executable.layout import (
     FAILED_STATUS,
     FAILED_STEP,
     FINISHED_RUN,
+    OVERLAPS,
     PAUSE,
     TIMES,
 )
@@ -85,12 +86,29 @@ class Run:
             self.layer_ns = np.zeros(len(program.layers), np.int64)
             self.layer_costs = np.zeros((len(program.layers), 2), np.int64)
 
-    def begin(self, segment: LinkedSegment, plan: Plan, empty: Empty | None = None) -> int:
+    def begin(
+        self,
+        segment: LinkedSegment,
+        plan: Plan,
+        empty: Empty = np.empty,
+        last: Sequence[Array] = (),
+    ) -> int:
         """Makes the outputs of a program that is one segment, and gives the address of its task.
 
         Then `segment.step` can advance it as well as `advance` does. Call `conclude` after that.
+        `last` are the last outputs, if the caller has made those.
         """
-        self.outputs = self._enter(segment, plan, self._arrays, self._out, empty or np.empty)
+        kinds, out = plan.outputs[: -len(last)] if last else plan.outputs, self._out
+        if out:
+            outputs = [
+                self._fitting(slot, out[slot], *kind) if slot in out else empty(*kind)
+                for slot, kind in enumerate(kinds)
+            ]
+        else:
+            outputs = [*starmap(empty, kinds)]
+        outputs += last
+        self.outputs = outputs
+        self._enter(segment, plan, [*self._arrays, *outputs])
         return self.task.buffer_info()[0]
 
     def advance(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
@@ -124,6 +142,11 @@ class Run:
             self.planning_ns += time.monotonic_ns() - start
         return plan
 
+    @property
+    def needs_own_outputs(self) -> bool:
+        """Whether it has paused for good, since it cannot extend its inputs where they are."""
+        return self.plan is not None and self.task[FAILED_STATUS] == OVERLAPS
+
     def conclude(self) -> None:
         """Turns the outputs that are not tensors into Python's values."""
         for slot, wrap in self._program.wrappers.items():
@@ -148,33 +171,18 @@ class Run:
             return True
         if request:
             plan = self.plan_for(request.segment, request.inputs)
-            request.outputs = self._enter(request.segment, plan, request.inputs, None, np.empty)
+            request.outputs = [*starmap(np.empty, plan.outputs)]
+            self._enter(request.segment, plan, request.inputs + request.outputs)
         return False
 
-    def _enter(
-        self,
-        segment: LinkedSegment,
-        plan: Plan,
-        inputs: Sequence[Array],
-        out: Mapping[int, Array] | None,
-        empty: Empty,
-    ) -> list[Array]:
-        if out:
-            outputs = [
-                self._fitting(slot, out[slot], *kind) if slot in out else empty(*kind)
-                for slot, kind in enumerate(plan.outputs)
-            ]
-        else:
-            outputs = [*starmap(empty, plan.outputs)]
-        self._segment, self.plan = segment, plan
-        self._arrays = arrays = [*inputs, *outputs]
+    def _enter(self, segment: LinkedSegment, plan: Plan, arrays: list[Array]) -> None:
+        self._segment, self.plan, self._arrays = segment, plan, arrays
         self.task = task = plan.task[:]
         task.extend(map(id, arrays))
         if self.layer_ns is not None:
             layers, costs = plan.costs()
             self.layer_costs[layers] += costs
             task[TIMES] = id(self.layer_ns)
-        return outputs
 
     def _walk(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
         assert self.plan is not None

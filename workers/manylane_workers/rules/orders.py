@@ -43,4 +43,6 @@ RETIRE = 14
 MARK = 15
 EVICT = 16
 """Marks a residence as not resident, unless it is pinned. Says whether it did."""
-CLOSE = 17
+RECALL = 17
+"""Leaves a job that is queued for its first slice to Python after all. Says whether it did."""
+CLOSE = 18

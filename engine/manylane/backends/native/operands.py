@@ -37,9 +37,10 @@ class Operand(Tensor):
     """A C-contiguous tensor. It is in the one of its `places` whose condition holds.
 
     One that the planner can know has a `value`, or else its elements as words in `symbolic`.
+    One that `begins_with` another is written by steps that bear the two being in one place.
     """
 
-    __slots__ = ("count", "nbytes", "places")
+    __slots__ = ("begins_with", "count", "nbytes", "places")
     shape: tuple[int, ...]
 
     def __init__(
@@ -49,6 +50,7 @@ class Operand(Tensor):
         self.count = math.prod(shape)
         self.nbytes = self.count * dtype.itemsize
         self.places: tuple[Place, ...] = (Place(True, buffer, 0),) if buffer else ()
+        self.begins_with: Operand | None = None
 
     @property
     def array(self) -> Array:

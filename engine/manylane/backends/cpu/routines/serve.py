@@ -21,7 +21,7 @@ from manylane.backends.cpu.vectors.system import (
     thread_clock_ns,
     write_pipe,
 )
-from manylane.executable.layout import ASSISTED_NS, FAILED_RUN, FINISHED_RUN
+from manylane.executable.layout import ASSISTED_NS, FAILED_RUN, FINISHED_RUN, OVERLAPPING_RUN
 from manylane_workers.rules.ledger import lend, mark, retire, take_back
 from manylane_workers.rules.links import lead
 from manylane_workers.rules.orders import (
@@ -32,6 +32,7 @@ from manylane_workers.rules.orders import (
     EVICT,
     LEND,
     MARK,
+    RECALL,
     RECRUIT,
     RETIRE,
     REWEIGH,
@@ -71,6 +72,7 @@ from manylane_workers.rules.state import (
     NO_TENANT,
     PAUSED,
     PROVIDED,
+    QUEUED,
     Bell,
     Board,
     Slot,
@@ -137,6 +139,8 @@ def _run_task(slot: Slot) -> int:
     ending = call_routine(job.step, job.task, lane, arena, slot.until_ns)
     spent = min(clock_ns() - start, SHORT_NS) if is_brief else thread_clock_ns() - start
     job.unbilled_ns += spent + typed(lane, np.int64)[ASSISTED_NS]
+    if ending == OVERLAPPING_RUN:
+        job.step = 0  # Python sees to it.
     return FINISHED if ending == FINISHED_RUN else BROKEN if ending == FAILED_RUN else PAUSED
 
 
@@ -186,6 +190,9 @@ def _obey(board: Board, order: int, subject: int, value: int) -> int:
         mark(at(subject, NO_ACCOUNT), now)
     elif order == EVICT and not at(subject, NO_RESIDENCE).pins:
         at(subject, NO_RESIDENCE).resident = False
+        return 1
+    elif order == RECALL and job.state == QUEUED and not job.is_started:
+        job.step = 0
         return 1
     elif order == CLOSE:
         board.closed = True

@@ -48,6 +48,8 @@ from manylane.executable.layout import (
     MARK_NS,
     MAX_ITEMS,
     OPEN,
+    OVERLAPPING_RUN,
+    OVERLAPS,
     PAUSE,
     PAUSED_RUN,
     RESUME,
@@ -142,6 +144,8 @@ def _end(task: Ints, lane: Ints) -> int:
     _charge(lane, step)
     task[RESUME] = lane[CLAIM]
     task[FAILED_STEP], task[FAILED_STATUS] = step[STEP_NUMBER], lane[STATUS]
+    if lane[STATUS] == OVERLAPS:
+        return OVERLAPPING_RUN
     return FAILED_RUN if lane[STATUS] else PAUSED_RUN
 
 

@@ -130,6 +130,8 @@ class Concat(Joining):
             return parts[0].view(shape)
         y = tape.allocate(shape, self.dtypes[0])
         self.emit(tape, y, parts, splits=False)
+        if self.attributes["axis"] % len(shape) == 0:
+            y.begins_with = inputs[0]
         return y
 
 

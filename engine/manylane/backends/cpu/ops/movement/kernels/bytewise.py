@@ -49,7 +49,8 @@ def join(item: int, bases: Ints, p: JoinStep) -> None:
             if p.splits:
                 x, x_stride, y, y_stride = y, y_stride, x, x_stride
             size = min(end, edges[part + 1]) - at
-            copy_rows(y, y_stride, x, x_stride, rows, size)
+            if address(x) != address(y):  # A cache grows in place.
+                copy_rows(y, y_stride, x, x_stride, rows, size)
             at += size
 
 
