@@ -1,6 +1,6 @@
 """The workloads by operator, and the fusions in order of precedence."""
 
-from manylane.backends.cpu.ops.attention import lowering as attention
+from manylane.backends.cpu.ops.attention import recognition as attention
 from manylane.backends.cpu.ops.elementwise import lowering as elementwise
 from manylane.backends.cpu.ops.forest import lowering as forest
 from manylane.backends.cpu.ops.gathering import lowering as gather
