@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import pytest
 import manylane as ml
 from manylane.formats import read_model
 from manylane.formats.tflite.schema import STATE_SLOTS
+from manylane.optimizer import driver
 from tests import zoo
 from tests.tflite import engines
 from tests.tflite.cases import CASES, I32, real, weight
-from tests.tflite.programs import PROGRAMS, Script, below, handle, starting
+from tests.tflite.programs import PROGRAMS, Script, below, handle, running_sum, starting, vector
 from tests.tflite.writer import Value, const, fed, write
 
 CELLS = {name: nets for name, nets in CASES.items() if nets[0].ops[0].kind in STATE_SLOTS}
@@ -40,23 +42,15 @@ def feeds_like(inputs, count=6):
     return [[draw(x, run) for x in inputs] for run in range(count)]
 
 
-def stream(runtime, data, feeds):
-    graph = read_model(data, with_variables=True)
-    pairs, graph.state = graph.state, []
-    net = runtime.load_blocking(graph)
-    infos = {x.name: x for x in net.inputs}
-    state = {
-        p.input: np.zeros(infos[p.input].shape, infos[p.input].dtype)
-        if p.initial is None
-        else p.initial
-        for p in pairs
-    }
-    answers = []
-    for inputs in feeds:
-        outputs = net.run(dict(zip(infos, inputs, strict=False)) | state)
-        state = {pair.input: outputs[pair.output] for pair in pairs}
-        answers.append([*outputs.values()][: -len(pairs)])
-    return answers
+def play(net, feeds, handle=None):
+    names = [info.name for info in net.inputs]
+    return [[*net.run(dict(zip(names, x, strict=True)), handle=handle).values()] for x in feeds]
+
+
+def stream(runtime, data, feeds, **keywords):
+    net = runtime.load_blocking(data, state="auto", **keywords)
+    with net.create_working_memory() as memory:
+        return play(net, feeds, memory)
 
 
 def assert_close(answers, expected):
@@ -77,6 +71,67 @@ def test_a_stream_agrees_with_litert(runtime, name):
     assert_close(stream(runtime, data, feeds), expected)
     with pytest.raises(AssertionError):  # or the model would not need its state
         assert_close([engines.litert(data, inputs) for inputs in feeds], expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stream_can_be_forked_moved_and_reset(runtime, name):
+    data, feeds = write(*MODELS[name]), feeds_like(MODELS[name][0].feed)
+    expected, net = engines.litert_stream(data, feeds), runtime.load_blocking(data, state="auto")
+    first, moved, copied = (net.create_working_memory() for _ in range(3))
+    copied.set_state(first.get_state())
+    play(net, feeds[:3], first)
+    assert_close(play(net, feeds[:1]), expected[:1])
+    moved.set_state(first.get_state())
+    for memory in (first.fork(), first, moved):
+        assert_close(play(net, feeds[3:], memory), expected[3:])
+    first.reset()
+    for memory in (first, copied):
+        assert_close(play(net, feeds[:2], memory), expected[:2])
+
+
+@pytest.mark.parametrize("name", ["UNIDIRECTIONAL_SEQUENCE_LSTM int8", "SVDF 2", "in_a_loop"])
+def test_the_reference_backend_carries_state(runtime, name):
+    data, feeds = write(*MODELS[name]), feeds_like(MODELS[name][0].feed)
+    answers = stream(runtime, data, feeds, backends=["reference"])
+    assert_close(answers, engines.litert_stream(data, feeds))
+
+
+def test_models_that_share_a_compilation_keep_their_own_first_values(runtime):
+    feeds = feeds_like([real(3).data], 2)
+
+    def check(start):
+        data = write(*running_sum(start))
+        assert_close(stream(runtime, data, feeds), engines.litert_stream(data, feeds))
+
+    check(weight(3))
+    check(weight(3))
+    with mock.patch.object(driver, "run_passes", wraps=driver.run_passes) as compiles:
+        check(weight(3))
+    assert not compiles.called
+    check(const([0.0, 0.0, 0.0]))
+    check(weight(3))
+
+
+def test_a_cached_network_keeps_its_first_values(tmp_path):
+    data, feeds = write(*PROGRAMS["running_sum"]), feeds_like([real(3).data], 2)
+    for _ in range(2):
+        with ml.Runtime(threads=1, network_cache=tmp_path) as runtime:
+            assert_close(stream(runtime, data, feeds), engines.litert_stream(data, feeds))
+            plain = play(runtime.load_blocking(data), feeds)
+            assert_close(plain, [engines.litert(data, inputs) for inputs in feeds])
+
+
+def test_a_loop_that_changes_a_declared_size_fails_its_run_and_keeps_the_state(runtime):
+    main, body = Script(start := fed(0), once=1), Script(step := Value(I32))
+    main.loop([start], 2, 3)
+    body.assign("v", body.join([body.read("v"), weight(1)], vector(4)))
+    counted = body.gives(body.op("ADD", [step, const(1)], Value(I32)))
+    data = write(main.gives(main.read("v")), starting(v=(first := weight(3))), below(1), counted)
+    net = runtime.load_blocking(data, state="auto")
+    with net.create_working_memory() as memory:
+        with pytest.raises(ml.InputError, match="v/next"):
+            net.run(np.array(0, I32), handle=memory)
+        np.testing.assert_array_equal(net.run(np.array(1, I32), handle=memory)[0], first.data)
 
 
 def test_every_operator_with_variable_tensors_has_a_float_and_a_quantized_case():
