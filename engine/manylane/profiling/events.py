@@ -10,13 +10,14 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
 from manylane.profiling.delivery import CAPACITY, Event, EventQueue, Fields, Level
 from manylane.profiling.profiler import Profiler
-from manylane.profiling.records import NetworkLabel, RunRecord
+from manylane.profiling.records import GenerationRecord, NetworkLabel, RunRecord
 from manylane.profiling.summary import NamedLayer
 
 _LAYERS_PER_PLACE = 64
@@ -103,6 +104,11 @@ class EventLog(EventQueue):
 
             self.put(Event(name, level, failure, run.context, now, about_run=True))
 
+    def generation_ended(self, network: NetworkLabel, generation: GenerationRecord) -> None:
+        if self.wants("info"):
+            build, now = partial(_generation_fields, network, generation), time.time_ns()
+            self.put(Event("generation.ended", "info", build, generation.context, now, 1, True))
+
     def _put_network(self, name: str, network: NetworkLabel, fields: Fields) -> None:
         if self.wants("info"):
             fields = _network_fields(network, network.tenant) | fields
@@ -164,6 +170,23 @@ class EventLog(EventQueue):
 
 def _network_fields(network: NetworkLabel, tenant: str) -> Fields:
     return {"network": network.name, "network_id": network.id, "tenant": tenant}
+
+
+def _generation_fields(network: NetworkLabel, generation: GenerationRecord) -> Fields:
+    first_ns, later_ns = generation.first_token_ns, generation.later_tokens_ns
+    rate = round((generation.generated_tokens - 1) * 1e9 / later_ns, 2) if later_ns else None
+    return {
+        **_network_fields(network, generation.tenant),
+        "priority": generation.priority,
+        "reason": generation.reason,
+        "error_type": generation.error_type,
+        "prompt_tokens": generation.prompt_tokens,
+        "reused_tokens": generation.reused_tokens,
+        "generated_tokens": generation.generated_tokens,
+        "first_token_us": None if first_ns is None else first_ns / 1e3,
+        "total_us": generation.total_ns / 1e3,
+        "tokens_per_second": rate,
+    }
 
 
 def _describe(error: BaseException) -> Fields:

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from manylane.profiling.summary import NamedLayer
 
 Status: TypeAlias = Literal["ok", "failed", "cancelled", "timeout", "refused"]
+Ending: TypeAlias = Literal[
+    "eos", "stop", "max_tokens", "context", "abandoned", "timeout", "refused", "failed"
+]
 
 
 def new_id() -> str:
@@ -67,3 +70,21 @@ class RunRecord:
     @property
     def total_ns(self) -> int:
         return self.queue_ns + self.planning_ns + self.run_ns + self.preempted_ns
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRecord:
+    """One stream of tokens, once it has ended. It has none of the text, not even in an error."""
+
+    reason: Ending
+    tenant: str
+    priority: str
+    context: Context
+    prompt_tokens: int
+    reused_tokens: int
+    generated_tokens: int
+    first_token_ns: int | None
+    later_tokens_ns: int
+    """From the first token to the last."""
+    total_ns: int
+    error_type: str | None
