@@ -1,0 +1,104 @@
+"""A text model's folder, on this machine or on the hub, as its exporter left it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from manylane.errors import ModelError, UsageError
+from manylane.sources import hub
+from manylane.sources.files import File, read_file
+from manylane.sources.mistakes import mistake
+
+FolderSource: TypeAlias = str | os.PathLike[str]
+Settings: TypeAlias = dict[str, Any]
+
+USUAL_MODELS = ("model.onnx", "onnx/model.onnx")
+
+
+class Folder:
+    """Its methods read and download, so they belong on a thread."""
+
+    def __init__(self, source: FolderSource) -> None:
+        if not isinstance(source, str | os.PathLike):
+            kind = type(source).__name__
+            raise UsageError(f"a text model is a folder or hf://owner/repo, and not {kind}")
+        self._origin = origin = os.fsdecode(source)
+        self._path: Path | None = None
+        if origin.startswith(hub.SCHEME):
+            self._origin = origin.rstrip("/")
+            if "/" not in self._origin.removeprefix(hub.SCHEME).strip("/"):
+                raise UsageError(f"{origin!r} must have the form hf://owner/repo")
+        elif not os.path.isdir(origin):  # noqa: PTH112 (Path.is_dir raises on a long name)
+            problem = "is not a folder" if os.path.lexists(origin) else "does not exist"
+            raise ModelError(f"{origin!r} {problem}: name the folder that has tokenizer.json")
+        else:
+            self._path = Path(os.path.abspath(origin))  # noqa: PTH100 (".." has to go, links stay)
+        self._hub_said = ""
+
+    @property
+    def name(self) -> str:
+        return (self._path or PurePosixPath(self._origin)).name or "network"
+
+    def label(self, name: str) -> str:
+        """What messages call one of its files."""
+        return f"{name} in {self._origin!r}"
+
+    def model(self, file: FolderSource | None, usual: Sequence[str] = USUAL_MODELS) -> FolderSource:
+        """A source for `Runtime.load`: `file`, or else the first usual one that is there."""
+        if file is not None and not (isinstance(file, str | os.PathLike) and os.fsdecode(file)):
+            raise UsageError(f"file must be the name of a file in the folder, not {file!r}")
+        names = list(dict.fromkeys(usual)) if file is None else [os.fsdecode(file)]
+        for name in names:
+            if self._find(name) is not None:
+                return self._path / name if self._path else f"{self._origin}/{name}"
+        advice = "" if file else ": export the model to ONNX, or name its file with file="
+        raise self.lacks(" or ".join(names) + advice)
+
+    def text(self, name: str) -> str | None:
+        """None if there is no such file."""
+        if (file := self._find(name)) is None:
+            return None
+        data = read_file(file)
+        try:
+            return data.decode(json.detect_encoding(data))  # It knows every byte order mark.
+        except UnicodeError as error:
+            raise ModelError(f"{self.label(name)} is not UTF-8 text: {error}") from None
+
+    def settings(self, name: str) -> Settings:
+        """A JSON file's object, which is empty if there is no such file."""
+        if (text := self.text(name)) is None:
+            return {}
+        try:
+            settings = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.unreadable(name, text, error) from None
+        if not isinstance(settings, dict):
+            raise ModelError(f"{self.label(name)} must hold a JSON object")
+        return settings
+
+    def lacks(self, what: str) -> ModelError:
+        return ModelError(f"{self._origin!r} has no {what}{self._hub_said}")
+
+    def unreadable(self, name: str, text: str, error: BaseException) -> ModelError:
+        """For a file that was meant to be JSON."""
+        known = None if text.lstrip().startswith("{") else mistake(text[:512].encode())
+        return ModelError(f"{self.label(name)} {known or f'cannot be read: {error}'}")
+
+    def _find(self, name: str) -> File | None:
+        if self._path:
+            return path if os.path.lexists(path := self._path / name) else None
+        try:
+            return hub.download(f"{self._origin}/{name}")[0]
+        except ModelError as error:
+            from huggingface_hub.errors import EntryNotFoundError
+
+            # That is also the error for a file that is not in the cache while the hub is out of
+            # reach, and a model that was loaded once must load then.
+            if not isinstance(error.__cause__, EntryNotFoundError):
+                raise
+            self._hub_said = f" (the hub's client says: {error.__cause__})"
+            return None

@@ -1,0 +1,57 @@
+"""A folder's tokenizer. The `tokenizers` library stops here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tokenizers
+
+from manylane.errors import InputError
+from manylane.text.folder import Folder
+
+_FILE = "tokenizer.json"
+_LONGEST_LIMIT = 1 << 32
+"""transformers writes 10**30 for a model that has no limit."""
+
+
+class Tokenizer:
+    """Any thread may use it. It never pads, whatever its file says."""
+
+    def __init__(self, folder: Folder) -> None:
+        if (text := folder.text(_FILE)) is None:
+            raise folder.lacks(_FILE)
+        try:
+            self._compiled = tokenizers.Tokenizer.from_str(text).compile()
+        except ValueError as error:
+            raise folder.unreadable(_FILE, text, error) from None
+        self.settings = folder.settings("tokenizer_config.json")
+        self.size = self._compiled.get_vocab_size()
+        limit = self.settings.get("model_max_length")
+        self.max_length = limit if type(limit) is int and 0 < limit < _LONGEST_LIMIT else None
+        named = folder.settings("special_tokens_map.json") | {
+            role: token for role, token in self.settings.items() if token is not None
+        }
+        spellings = {
+            role: token.get("content") if isinstance(token, dict) else token
+            for role, token in named.items()
+            if role.endswith("_token")
+        }
+        self.special = {role: text for role, text in spellings.items() if isinstance(text, str)}
+        """The spellings of `bos_token`, `eos_token` and the like."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
+        """All of a text, however long."""
+        try:
+            text.encode()
+            return self._compiled.encode(
+                text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+            )
+        except ValueError as error:
+            raise InputError(f"the text cannot be tokenized: {error}") from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens have no text. Bytes that make no character become U+FFFD."""
+        return self._compiled.decode(ids, skip_special_tokens=True)
+
+    def id_of(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
