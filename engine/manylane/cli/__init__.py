@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from manylane.cli import demo, inspect, report, run, serve, warm
+from manylane.cli import chat, demo, inspect, report, run, serve, warm
 from manylane.cli.terminal import ExitCode, say
 from manylane.errors import InternalError, ManylaneError, UsageError
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(inspect.inspect)
 app.command()(run.run)
+app.command()(chat.chat)
 app.command()(report.report)
 app.command()(serve.serve)
 app.command()(warm.warm)

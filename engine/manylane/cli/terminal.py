@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _UNLIMITED_WIDTH = 100_000
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""Controls other than tab and newline, and the marks that reorder a line."""
 
 
 class ExitCode(enum.IntEnum):
@@ -34,6 +37,11 @@ def say(message: str) -> None:
 
 def show(line: str = "") -> None:
     print(printable(line))
+
+
+def show_flowing(text: str) -> None:
+    """A piece of prose, at once. It keeps its lines, and the joiners that some scripts need."""
+    print(_STEERING.sub(lambda found: printable(found[0]), text), end="", flush=True)
 
 
 def show_json(result: object) -> None:
