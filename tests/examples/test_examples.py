@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from tests import zoo
 
 ROOT = Path(__file__).parents[2]
 APPLICATION = ROOT / "examples" / "fastapi_app.py"
-SCRIPTS = sorted(set((ROOT / "examples").glob("*.py")) - {APPLICATION})
+AUDIO = ROOT / "examples" / "audio_streams.py"
+SCRIPTS = sorted(set((ROOT / "examples").glob("*.py")) - {APPLICATION, AUDIO})
 
 ENCODER = """
 <ir_version: 10, opset_import: ["": 21]>
@@ -39,6 +41,23 @@ def test_a_script_runs(script, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script)])
     runpy.run_path(script, run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_each_audio_stream_finds_its_own_speech(tmp_path, monkeypatch, capsys):
+    model, call = zoo.path("silero_vad_f32.onnx"), runpy.run_path(AUDIO)["made_up_call"](0)
+    with wave.open(str(tmp_path / "call.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes((call * 32768).astype("<i2").tobytes())
+
+    def lines(*arguments):
+        monkeypatch.setattr(sys, "argv", [str(AUDIO), "--model", str(model), *arguments])
+        runpy.run_path(AUDIO, run_name="__main__")
+        return [line.split()[-1] for line in capsys.readouterr().out.splitlines()[:-1]]
+
+    together = lines("--streams", "24")
+    assert len(set(together)) == 8
+    assert all(re.fullmatch(r"\.+#[#.]{10,}\.", line) for line in together)
+    assert lines("--streams", "1", str(tmp_path / "call.wav")) == together[:1]
 
 
 def test_the_fastapi_application_serves_two_tenants(tmp_path, monkeypatch):
