@@ -166,3 +166,25 @@ def test_bfloat16_rounds_the_operands_only_where_the_cpu_has_the_product(vector_
     if current_target().bfloat_dot:
         x, weights = (each.astype(ml_dtypes.bfloat16).astype(np.float32) for each in (x, weights))
     np.testing.assert_allclose(actual, convolve(x, weights, "reference", "float32"), atol=2e-5)
+
+
+@given(
+    rows=sizes,
+    columns=sizes,
+    activation=st.sampled_from(["Swish", "Gelu", "Relu"]),
+    gate_first=st.booleans(),
+)
+def test_a_gated_activation_is_two_products(rows, columns, activation, gate_first):
+    def build(g, x):
+        weights = noise(13, columns), noise(13, columns, seed=1)
+        gate, up = [g.MatMul(x, each) for each in weights][:: 1 if gate_first else -1]
+        return g.Mul(getattr(g, activation)(gate), g.Add(up, noise(columns)))
+
+    check(build, noise(2, rows, 13), ops=["MatMul", "MatMul"])
+
+
+def test_a_factor_comes_before_the_activation_and_may_turn_out_smaller():
+    def build(g, x, r):
+        return g.Tanh(g.Mul(g.MatMul(g.Add(x, r), noise(16, 16) / 8), r))
+
+    check(build, noise(5, 16), noise(1, 16), open_axes=(0,), ops=["Add", "MatMul"])

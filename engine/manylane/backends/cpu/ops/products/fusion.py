@@ -44,6 +44,8 @@ def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
     attributes = dict(layer.attributes)
     if linear.activation != "none":
         attributes["activation"] = linear.activation
+    if linear.is_gated:
+        attributes["gated"] = True
     if np.isfinite(linear.bounds).any():
         attributes["bounds"] = linear.bounds
     return Fusion(linear.part, layer.op, inputs, [linear.y], attributes, _Builder(linear))

@@ -24,7 +24,8 @@ class Linear:
     For real weights, `scale` is None. Integer weights have had their zero point subtracted, and
     `scale` has one value or one per output channel. An input that is quantized at run time comes
     with `input_scale` and perhaps `input_zero`, as tensors. For a quantized `y`, its scale and
-    zero point are folded into `scale`, `bias` and `bounds`.
+    zero point are folded into `scale`, `bias` and `bounds`. If it `is_gated`, the residual is not
+    added, but multiplies all that comes before it.
     """
 
     anchor: Layer
@@ -39,6 +40,7 @@ class Linear:
     input_scale: Tensor | None = None
     input_zero: Tensor | None = None
     residual: Tensor | None = None
+    is_gated: bool = False
     bounds: tuple[float, float] = UNBOUNDED
     activation: str = "none"
     slope: Array = field(default_factory=lambda: np.zeros(()))
@@ -242,17 +244,17 @@ def _absorb_bias(linear: Linear, links: Links) -> None:
 
 
 def _absorb_residual(linear: Linear, links: Links) -> None:
-    add = links.sole_consumer(linear.y, "Add")
-    other = add and _other(add, linear.y)
-    if not add or not other or linear.is_depthwise or linear.anchor.op == "ConvTranspose":
+    join = links.sole_consumer(linear.y, *(["Add"] if linear.is_convolution else ["Add", "Mul"]))
+    other = join and _other(join, linear.y)
+    if not join or not other or linear.is_depthwise or linear.anchor.op == "ConvTranspose":
         return
     ours, theirs = linear.y.shape, other.shape
     if ours is None or theirs is None or len(ours) != len(theirs):
         return
     stretched = any(size == 1 != own for own, size in zip(ours, theirs, strict=True))
     if not stretched and broadcast(ours, theirs) == ours:
-        linear.residual = other
-        linear.absorb(add)
+        linear.residual, linear.is_gated = other, join.op == "Mul"
+        linear.absorb(join)
 
 
 def _absorb_activation(linear: Linear, links: Links) -> None:

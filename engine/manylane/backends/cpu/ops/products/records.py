@@ -14,12 +14,16 @@ ANY_WINDOW = (0, 0, 0)
 
 
 class Ending(NamedTuple):
-    """What becomes of sums within two bounds: float32, perhaps activated, or bytes of any sign."""
+    """What becomes of sums within two bounds: float32, perhaps activated, or bytes of any sign.
+
+    With `is_gated`, the residual is a factor.
+    """
 
     activation: Routine = None
     itemsize: int = 4
     low: float = -math.inf
     high: float = math.inf
+    is_gated: int = 0
 
 
 class Levels(NamedTuple):

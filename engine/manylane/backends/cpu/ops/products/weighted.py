@@ -35,7 +35,7 @@ class Weighted(CpuWorkload):
         if linear.activation != "none":
             activation = self.use("activations.activate", function=linear.activation)
         self.levels = Levels(linear.zero + flip, flip)
-        self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds)
+        self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds, linear.is_gated)
         self.depth = linear.weights.size // linear.channels
         self.kernel_shape = linear.weights.shape[2:]
         self.sliding = {key: self.attributes[key] for key in _SLIDING if key in self.attributes}
@@ -55,9 +55,10 @@ class Weighted(CpuWorkload):
 
     def _stretched(self, tape: Tape, residual: Operand, y: Operand) -> Operand:
         pairs = [*zip(residual.shape[::-1], y.shape[::-1], strict=False)]
+        joined = "multiplied by" if self.ending.is_gated else "added to"
         require(
             len(pairs) == len(residual.shape) and all_of((a == b) | (a == 1) for a, b in pairs),
-            lambda: f"it gives {list(y.shape)}, to be added to {list(residual.shape)}",
+            lambda: f"it gives {list(y.shape)}, to be {joined} {list(residual.shape)}",
         )
         stretched, is_smaller = residual, residual.count != y.count
         for _ in when(is_smaller):

@@ -89,7 +89,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                 source = x + row * x_stride, offsets + row * listed, segments
                 own_factors = factors + (2 * row if address(factors) else 0)
                 ahead = panel + (reach + tile * share), pace
-                result = target, stride, addend, itemsize, ending.low, ending.high
+                result = target, stride, addend, itemsize, ending
                 run_tile(tall, (source, own_factors, panel, ahead, shape, result))
                 if ending.activation:
                     places = y + at, shape.y_stride, spare, columns
@@ -119,7 +119,8 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
         shape: Sweep,
         result: Any,
     ) -> None:
-        (x, offsets, segments), (y, y_stride, residual, itemsize, low, high) = source, result
+        (x, offsets, segments), (y, y_stride, residual, itemsize, ending) = source, result
+        low, high = ending.low, ending.high
         header, origins = typed(panel, np.float32), typed(panel, sum_type) + origin * columns
         sums, starts = local(load(origins), size), local(x, rows)
         for at in range(count * vectors):
@@ -156,8 +157,9 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 )
         if address(residual):
             for at in range(count * vectors):
-                addend = typed(residual + at // vectors * y_stride, np.float32)
-                values[at] += load(addend + at % vectors * LANES)
+                row = typed(residual + at // vectors * y_stride, np.float32)
+                other = load(row + at % vectors * LANES)
+                values[at] = values[at] * other if ending.is_gated else values[at] + other
         for i in range(count):
             write_floats(y + i * y_stride, values + i * vectors, vectors, low, high)
 
