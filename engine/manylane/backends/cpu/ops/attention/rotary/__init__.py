@@ -1,0 +1,1 @@
+"""Rotary positions as one kernel."""
