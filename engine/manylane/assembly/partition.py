@@ -108,7 +108,7 @@ def _inline_branches(layer: Layer) -> dict[str, Stretch] | None:
 
 def _values_wanted(layer: Layer, branches: dict[str, Stretch]) -> list[Tensor]:
     if not branches:
-        slots = () if layer.payload else OPERATORS[layer.op].shaped_by
+        slots = (layer.payload or OPERATORS[layer.op]).shaped_by
         return [tensor for slot in slots if (tensor := layer.input(slot))]
     condition, *captures = layer.operands
     return [condition] + [

@@ -25,9 +25,11 @@ Flag: TypeAlias = Literal[0, 1]
 Results: TypeAlias = tuple[Tensor, ...]
 
 
-def composite(name: str, like: Callable[..., Any] | None = None) -> Callable[[Meaning], Meaning]:
+def composite(
+    name: str, like: Callable[..., Any] | None = None, shaped_by: tuple[int, ...] = ()
+) -> Callable[[Meaning], Meaning]:
     """Adds the decorated expansion to `OPERATORS`. A backend gets the types that it accepted."""
-    return operator(name, is_composite=True, traits=(BIT_EXACT,), like=like)
+    return operator(name, is_composite=True, traits=(BIT_EXACT,), like=like, shaped_by=shaped_by)
 
 
 def refuse(op: str, **inputs: Tensor | None) -> None:

@@ -9,5 +9,6 @@ Pointer: TypeAlias = Annotated[Any, "uint8"]
 """As a parameter, it points to bytes, and `typed` gives it another type."""
 Floats: TypeAlias = Annotated[Any, "float32"]
 Ints: TypeAlias = Annotated[Any, "int64"]
+Int32s: TypeAlias = Annotated[Any, "int32"]
 Routine: TypeAlias = Annotated[Any, "address"]
 """A kernel in the lowering, or None. Machine code sees its address, or zero."""

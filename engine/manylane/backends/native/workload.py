@@ -93,7 +93,7 @@ class Fusion:
 
     `build` makes the workload from that layer, which has this `op`, `inputs`, `outputs` and
     `attributes`. `part` is in running order, and no other tensor of it may be needed outside.
-    The shapes of the outputs may not depend on the values of inputs that are not constants.
+    `shaped_by` has the slots of the inputs on whose values the shapes of the outputs depend.
     """
 
     part: Sequence[Layer]
@@ -102,3 +102,4 @@ class Fusion:
     outputs: Sequence[Tensor]
     attributes: dict[str, Any]
     build: Callable[..., NativeWorkload]
+    shaped_by: tuple[int, ...] = ()

@@ -24,7 +24,7 @@ from manylane.operators.composite import Flag, Results, composite, refuse
 from manylane.operators.emitter import Emitter
 
 
-@composite("com.microsoft.GroupQueryAttention")
+@composite("com.microsoft.GroupQueryAttention", shaped_by=(6,))
 def group_query_attention(
     emit: Emitter,
     query: Tensor,

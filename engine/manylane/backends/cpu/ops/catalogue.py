@@ -1,6 +1,7 @@
 """The workloads by operator, and the fusions in order of precedence."""
 
 from manylane.backends.cpu.ops.attention import recognition as attention
+from manylane.backends.cpu.ops.attention.grouped import GroupedAttention
 from manylane.backends.cpu.ops.attention.rotary import recognition as rotary
 from manylane.backends.cpu.ops.elementwise import lowering as elementwise
 from manylane.backends.cpu.ops.forest import lowering as forest
@@ -19,6 +20,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Matcher
 
 _TYPES: list[type[CpuWorkload]] = [
     matmul.MatMul,
+    GroupedAttention,
     dynamic.DynamicQuantize,
     dynamic.QuantizeRows,
     lines.AlongAxis,
@@ -56,6 +58,7 @@ WORKLOADS = {op: [each for each in _TYPES if op in each.ops] for kind in _TYPES 
 FUSERS: list[Matcher] = [
     attention.fuse_attention,
     rotary.fuse_rotary,
+    GroupedAttention.fuse_turns,
     products.fuse_linear,
     pooling.Pool.fuse_quantizers,
     resize.Resize.fuse_quantizers,

@@ -36,6 +36,7 @@ _WITHOUT_OPTIONS = """
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
     ranking.top_k rotary.rotate sampling.sample winograd.convolve
+    appending.append decoding.attend
 """
 
 

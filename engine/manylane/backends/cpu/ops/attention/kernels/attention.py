@@ -8,18 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.attention.kernels.scoring import (
+    capped,
+    head_of,
+    keys_seen,
+    scale_of,
+    sink_of,
+)
 from manylane.backends.cpu.ops.attention.records import AttentionStep, Strides
 from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
 from manylane.backends.cpu.vectors import (
     LANES,
     TARGET,
     Floats,
+    Vector,
     address,
     inline,
     kernel,
     load,
     local,
     maximum,
+    minimum,
+    reduce_any,
+    reduce_min,
     splat,
     store,
     transpose,
@@ -31,40 +42,78 @@ from manylane.backends.cpu.weights.formats import Format
 
 ROWS, VECTORS = 6 if TARGET.registers == 16 else 8, 2
 QUERIES, SIZE = VECTORS * LANES, ROWS * VECTORS
+HIDDEN, FAINT = -3e38, -1e30
+"""A key with a mask below the first has no weight, beside one with a mask above the second."""
 _accumulate = accumulator(Format.FLOAT32, VECTORS)
 
 
 @kernel
 def attention(item: int, scratch: Floats, p: AttentionStep) -> None:
-    """K is [depth, keys] and V is [keys, width]. Q and y have a column stride of one."""
-    q, k, v, mask, y = p.q, p.k, p.v, p.mask, p.y
-    rest, block = divmod(item, (p.queries + p.chunk - 1) // p.chunk)
-    batch, head = divmod(rest, p.heads)
-    q, k, v = (
-        _head(q, p.q_at, batch, head),
-        _head(k, p.k_at, batch, head),
-        _head(v, p.v_at, batch, head),
-    )
-    mask, y = _head(mask, p.mask_at, batch, head), _head(y, p.y_at, batch, head)
-    panel, scores = scratch, scratch + (max(p.depth, p.width) + LANES) * QUERIES
+    x, sizes, scoring = p.operands, p.sizes, p.scoring
+    rest, block = divmod(item, (sizes.queries + p.chunk - 1) // p.chunk)
+    batch, head = divmod(rest, sizes.heads)
+    q, y = head_of(x.q, x.q_at, batch, head), head_of(x.y, x.y_at, batch, head)
+    k = head_of(x.k, x.k_at, batch, head // sizes.group)
+    v = head_of(x.v, x.v_at, batch, head // sizes.group)
+    mask = head_of(x.mask, x.mask_at, batch, head)
+    panel, scores = scratch, scratch + (max(sizes.depth, sizes.width) + LANES) * QUERIES
     peaks, totals = local(splat(np.float32(0)), VECTORS), local(splat(np.float32(0)), VECTORS)
-    for first in range(block * p.chunk, min(p.queries, (block + 1) * p.chunk), QUERIES):
-        count = min(QUERIES, p.queries - first)
-        _to_lanes(panel, q + first * p.q_at.row, p.q_at.row, count, p.depth, p.scale)
-        _start_scores(scores, mask + first * p.mask_at.row, p.mask_at, count, p.keys)
-        _multiply(scores, k, p.k_at.column, p.k_at.row, p.keys, p.depth, panel, True)
-        _exponentiate(scores, p.keys, peaks, totals)
-        _multiply(panel, v, p.v_at.column, p.v_at.row, p.width, p.keys, scores, False)
-        _from_lanes(y + first * p.y_at.row, p.y_at.row, count, p.width, panel, totals, p.zero_nans)
+    scale = scale_of(scoring, sizes)
+    for first in range(block * p.chunk, min(sizes.queries, (block + 1) * p.chunk), QUERIES):
+        count = min(QUERIES, sizes.queries - first)
+        start = keys_seen(scoring, sizes, batch, first)[0]
+        keys = keys_seen(scoring, sizes, batch, first + count - 1)[1] - start
+        _to_lanes(panel, q + first * x.q_at.row, x.q_at.row, count, sizes.depth, scale)
+        biases = mask + (first * x.mask_at.row + start * x.mask_at.column)
+        _start_scores(scores, biases, x.mask_at, count, keys)
+        if address(mask) and not scoring.causal:
+            keys = _without_hidden_end(scores, keys, peaks)
+        products = scores + (keys * QUERIES if scoring.softcap else 0)
+        _multiply(
+            products, k + start * x.k_at.column, x.k_at.column, x.k_at.row, keys, sizes.depth,
+            panel, not scoring.softcap,
+        )  # fmt: skip
+        for at in range(0, keys * QUERIES if scoring.softcap else 0, LANES):
+            store(scores + at, load(scores + at) + capped(load(products + at), scoring.softcap))
+        for query in range(count if scoring.causal else 0):
+            low, high = keys_seen(scoring, sizes, batch, first + query)
+            _hide(scores + query, 0, low - start)
+            _hide(scores + query, high - start, keys)
+        _exponentiate(scores, keys, sink_of(scoring, head), peaks, totals)
+        values = v + start * x.v_at.row
+        _multiply(panel, values, x.v_at.column, x.v_at.row, sizes.width, keys, scores, False)
+        target = y + first * x.y_at.row
+        _from_lanes(target, x.y_at.row, count, sizes.width, panel, totals, scoring.zero_nans)
 
 
 @inline
-def _head(tensor: Floats, at: Strides, batch: int, head: int) -> Floats:
-    return tensor + (batch * at.batch + head * at.head)
+def _hide(scores: Floats, first: int, end: int) -> None:
+    for key in range(first, end):
+        scores[key * QUERIES] = -np.inf
 
 
 @inline
-def _to_lanes(panel: Floats, x: Floats, stride: int, count: int, length: int, scale: float) -> None:
+def _without_hidden_end(masks: Floats, keys: int, peaks: Any) -> int:
+    """How many keys are left without those at the end that the masks hide from all the queries."""
+    shown = keys
+    while shown and not _shows(masks + (shown - 1) * QUERIES):
+        shown -= 1
+    if shown < keys:
+        _find_peaks(masks, shown, np.float32(-np.inf), peaks)
+        if reduce_min(minimum(peaks[0], peaks[1])) > FAINT:
+            return shown
+    return keys
+
+
+@inline
+def _shows(masks: Floats) -> bool:
+    return reduce_any(~((load(masks) < HIDDEN) & (load(masks + LANES) < HIDDEN)))
+
+
+@inline
+def _to_lanes(
+    panel: Floats, x: Floats, stride: int, count: int, length: int, scale: Vector
+) -> None:
     """panel[i, query] = x[query, i] * scale. Spare lanes repeat the last query."""
     square = local(splat(np.float32(0)), LANES)
     for first in range(0, QUERIES, LANES):
@@ -96,7 +145,7 @@ def _from_lanes(
 @inline
 def _start_scores(scores: Floats, mask: Floats, at: Strides, count: int, keys: int) -> None:
     if at.row and at.column:
-        _to_lanes(scores, mask, at.row, count, keys, np.float32(1))
+        _to_lanes(scores, mask, at.row, count, keys, splat(np.float32(1)))
     elif at.row:
         for key in range(keys):
             for query in range(QUERIES):
@@ -152,12 +201,19 @@ def _multiply(
 
 
 @inline
-def _exponentiate(scores: Floats, keys: int, peaks: Any, totals: Any) -> None:
+def _find_peaks(scores: Floats, keys: int, least: float, peaks: Any) -> None:
     for j in range(VECTORS):
-        peaks[j], totals[j] = splat(np.float32(-np.inf)), splat(np.float32(0))
+        peaks[j] = splat(least)
     for key in range(keys):
         for j in range(VECTORS):
             peaks[j] = maximum(load(scores + key * QUERIES + j * LANES), peaks[j])
+
+
+@inline
+def _exponentiate(scores: Floats, keys: int, sink: float, peaks: Any, totals: Any) -> None:
+    _find_peaks(scores, keys, sink, peaks)
+    for j in range(VECTORS):
+        totals[j] = exp2_negative((sink - peaks[j]) * LOG2_E) if keys else splat(np.float32(1))
     for key in range(keys):
         for j in range(VECTORS):
             place = scores + key * QUERIES + j * LANES
