@@ -7,9 +7,12 @@ from collections.abc import Sequence
 import tokenizers
 
 from manylane.errors import InputError
+from manylane.runtime.pages import trim_heap
 from manylane.text.folder import Folder
 
 _FILE = "tokenizer.json"
+_SCRATCH_PER_CHARACTER = 8
+"""About how many bytes parsing the file takes, and frees again."""
 _LONGEST_LIMIT = 1 << 32
 """transformers writes 10**30 for a model that has no limit."""
 
@@ -24,6 +27,7 @@ class Tokenizer:
             self._compiled = tokenizers.Tokenizer.from_str(text).compile()
         except ValueError as error:
             raise folder.unreadable(_FILE, text, error) from None
+        trim_heap(_SCRATCH_PER_CHARACTER * len(text))
         self.settings = folder.settings("tokenizer_config.json")
         self.size = self._compiled.get_vocab_size()
         limit = self.settings.get("model_max_length")
