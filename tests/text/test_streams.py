@@ -183,6 +183,24 @@ def test_leaving_a_blocking_loop_does_too(runtime, generator):
     assert state_bytes(runtime) == 0
 
 
+def test_the_collector_may_end_a_stream_inside_the_pools_lock(runtime, generator, logged):
+    stream = generator.stream_blocking(PROMPT, **GREEDY)
+    next(stream)
+    with runtime._core.pool.lock:
+        del stream
+    assert logged("reason") == ["abandoned"]
+
+
+def test_a_stream_may_outlive_its_runtime(runtime, generator):
+    streams = [generator.stream_blocking(PROMPT, **GREEDY) for _ in range(2)]
+    assert next(streams[0]) == next(streams[1])
+    runtime.close()
+    streams[0].close()
+    with pytest.raises(ml.UsageError, match="closed"):
+        list(streams[1])
+    assert [stream.reason for stream in streams] == ["abandoned", "failed"]
+
+
 async def test_one_task_at_a_time_waits_on_a_stream(runtime, generator):
     stream = generator.stream(PROMPT, max_tokens=3, **GREEDY)
     first, second = await asyncio.gather(anext(stream), anext(stream), return_exceptions=True)

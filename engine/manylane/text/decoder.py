@@ -54,7 +54,7 @@ class DecoderFiles:
 
 
 class Feeder:
-    """Makes the inputs that a network takes. It refuses a network that is no decoder."""
+    """Makes the inputs for one generation's runs. It refuses a network that is no decoder."""
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self._types = {info.name: info.dtype for info in network.inputs}
@@ -67,15 +67,29 @@ class Feeder:
             raise not_a_decoder(network.name, f"it also needs {', '.join(map(repr, others[:4]))}")
         width = logits.shape[-1] if logits.shape else None
         self.vocabulary = width if isinstance(width, int) else tokenizer.size
+        self._token, self._room = np.empty((1, 1), self._types["input_ids"]), 0
 
-    def inputs(self, ids: Array | list[int], start: int) -> dict[str, Array]:
+    def piece(self, ids: Array, start: int) -> dict[str, Array]:
         """For `ids` that follow the `start` tokens of the cache."""
-        types, end = self._types, start + len(ids)
-        inputs = {"input_ids": np.array([ids], types["input_ids"])}
+        return self._around(ids[None].astype(self._token.dtype), start, start + len(ids))
+
+    def token(self, token_id: int, start: int) -> dict[str, Array]:
+        """Valid until the next call. A run leaves the CPU's caches cold, and then making an array
+        takes several times as long as making a view.
+        """
+        self._token[0, 0] = token_id
+        return self._around(self._token, start, start + 1)
+
+    def _around(self, ids: Array, start: int, end: int) -> dict[str, Array]:
+        types, inputs = self._types, {"input_ids": ids}
+        if end > self._room:
+            self._room = 2 * end
+            self._ones = np.ones((1, self._room), types.get("attention_mask"))
+            self._positions = np.arange(self._room, dtype=types.get("position_ids"))[None]
         if "attention_mask" in types:
-            inputs["attention_mask"] = np.ones((1, end), types["attention_mask"])
+            inputs["attention_mask"] = self._ones[:, :end]
         if "position_ids" in types:
-            inputs["position_ids"] = np.arange(start, end, dtype=types["position_ids"])[None]
+            inputs["position_ids"] = self._positions[:, start:end]
         if "use_cache_branch" in types:
             inputs["use_cache_branch"] = np.array([start > 0], types["use_cache_branch"])
         return inputs

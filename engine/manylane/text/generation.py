@@ -87,10 +87,13 @@ class Generation:
         """The arguments of `infer`."""
         assert self._opening is not None
         order, (feeder, prompt, handle, _), start = self._order, self._opening, self._cached
-        ids = self._answer[-1:] or prompt[start : start + PIECE_TOKENS]
-        self._running = len(ids)
+        if self._answer:
+            inputs, self._running = feeder.token(self._answer[-1], start), 1
+        else:
+            ids = prompt[start : start + PIECE_TOKENS]
+            inputs, self._running = feeder.piece(ids, start), len(ids)
         return {
-            "inputs": feeder.inputs(ids, start),
+            "inputs": inputs,
             "handle": handle,
             "tenant": order.tenant,
             "priority": order.priority,
@@ -124,7 +127,8 @@ class Generation:
     def give_up(self, error: BaseException | None = None) -> None:
         """Frees the state. It may be called again, and from a finalizer on any thread."""
         opening, self._opening = self._opening, None
-        if opening is not None:
+        # The collector may call it inside the pool's lock. Then the handle's finalizer frees it.
+        if opening is not None and not self.network._core.pool.lock._is_owned():
             opening.handle.close()
         if self.reason is None:
             self._end(_reason_of(error), error)
@@ -163,9 +167,8 @@ class Generation:
         )
         report = partial(core.events.generation_ended, self.network._identity.label, record)
         if reason == "abandoned":
-            core.keeper.submit(
-                report
-            )  # A finalizer may have interrupted a holder of the log's lock.
+            # A finalizer may have interrupted a holder of the log's lock.
+            core.keeper.submit(report)
         else:
             report()
 

@@ -33,13 +33,12 @@ class Sampler:
         self._random = np.random.default_rng(seed) if temperature and top_k != 1 else None
 
     def choose(self, logits: Array) -> int:
-        logits = logits.astype(np.float32, copy=False)
         best = int(logits.argmax())  # The first NaN, if there is one.
-        if not math.isfinite(highest := logits[best]):
+        if not math.isfinite(highest := logits.item(best)):
             raise ModelError(f"the model's logits are not finite: the highest is {highest}")
         if self._random is None:
             return best
-        ids = None
+        logits, ids = logits.astype(np.float32, copy=False), None
         if self._top_k and self._top_k < len(logits):
             ids = _highest(logits, self._top_k)
             logits = logits[ids]
