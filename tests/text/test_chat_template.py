@@ -58,6 +58,12 @@ def test_a_list_gives_its_default_and_a_file_comes_first(render, tmp_path):
     assert render(named) == "é\nF"
 
 
+def test_an_empty_file_is_named(render, tmp_path):
+    (tmp_path / "chat_template.jinja").touch()
+    with pytest.raises(ModelError, match=r"chat_template\.jinja in .* is empty"):
+        render("T")
+
+
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [

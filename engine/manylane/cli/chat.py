@@ -53,6 +53,8 @@ def chat(
         advice = "in a clone of Manylane, run pip install '.[text]'"
         raise ml.ManylaneError(f"chat needs {error.name}: {advice}") from None
 
+    if sys.stdin is None:
+        raise ml.InputError("standard input is closed, and chat reads its turns from there")
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     with (
         open_sink(log) as sink,

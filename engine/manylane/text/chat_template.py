@@ -29,10 +29,11 @@ class ChatTemplate:
         self._special = tokenizer.special
         self._source: object = folder.text(_FILE)
         self._label = folder.label(_FILE)
+        self._absence = f"{self._label} is empty"
         if self._source is None:
             self._source = tokenizer.settings.get("chat_template")
             self._label = folder.label("the chat_template of tokenizer_config.json")
-        self._absence = f"there is neither {_FILE} nor {self._label}"
+            self._absence = f"there is neither {_FILE} nor {self._label}"
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text ends where the assistant's answer begins."""
