@@ -116,12 +116,12 @@ def _session():
     return oracle(decoder().SerializeToString())
 
 
-def greedy(prompt, count, session=None):
+def greedy(prompt, count, session=None, depth=None):
     """ONNX Runtime's tokens, with the caches passed by hand."""
     session, ids, answer = session or _session(), [*prompt], []
     taken = {each.name: each.shape for each in session.get_inputs()}
     caches = {
-        name: np.zeros((1, shape[1], 0, shape[3]), np.float32)
+        name: np.zeros((1, shape[1], 0, depth or shape[3]), np.float32)
         for name, shape in taken.items()
         if name.startswith("past")
     }
@@ -144,3 +144,36 @@ def some_ids(count, seed=0):
 def ids_of(generator, prompt, max_tokens=8, **keywords):
     keywords = {"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens} | keywords
     return [token.id for token in generator.stream_blocking(prompt, **keywords)]
+
+
+def grouped_decoder():
+    """As onnxruntime-genai builds one, with a head's size left open. Also gives its config."""
+    cache = "float[batch_size, 1, {}_sequence_length, kv_cache_dim]".format
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        grouped (
+            int64[batch_size, sequence_length] input_ids,
+            int64[batch_size, total_sequence_length] attention_mask,
+            {cache("past")} "past_key_values.0.key", {cache("past")} "past_key_values.0.value"
+        ) => (
+            float[batch_size, sequence_length, {VOCABULARY}] logits,
+            {cache("total")} "present.0.key", {cache("total")} "present.0.value"
+        ) <int64[1] ones = {{1}}, int64 one = {{1}}> {{
+            lengths = ReduceSum <keepdims = 0> (attention_mask, ones)
+            lasts = Sub(lengths, ones)
+            narrow_lasts = Cast <to = 6> (lasts)
+            shape = Shape(attention_mask)
+            total = Gather(shape, one)
+            narrow_total = Cast <to = 6> (total)
+            packed = Gather(embedding, input_ids)
+            mixed, "present.0.key", "present.0.value" =
+                com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (
+                    packed, "", "", "past_key_values.0.key", "past_key_values.0.value",
+                    narrow_lasts, narrow_total)
+            logits = MatMul(mixed, w_logits)
+        }}""")
+    for name, shape in {"embedding": (VOCABULARY, 64), "w_logits": (32, VOCABULARY)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(2 * noise(*shape), name))
+    names = {f"past_{kind}_names": f"past_key_values.%d.{kind}" for kind in ("key", "value")}
+    described = {"head_size": 16, "num_hidden_layers": 1, "inputs": names}
+    return model, {"model": {"decoder": described, "context_length": CONTEXT}}

@@ -5,10 +5,20 @@ import pytest
 from huggingface_hub import constants
 from tokenizers import Padding, Tokenizer, Truncation
 
-from manylane import InputError, ModelError, UsageError
+from manylane import InputError, ModelError, Runtime, UsageError
 from manylane.text import Generator
 from tests.formats.test_hub import COMMIT, put
-from tests.text.folders import TURN, compiled, decoder, greedy, ids_of, some_ids, write
+from tests.networks.helpers import oracle
+from tests.text.folders import (
+    TURN,
+    compiled,
+    decoder,
+    greedy,
+    grouped_decoder,
+    ids_of,
+    some_ids,
+    write,
+)
 
 PROMPT = some_ids(5)
 
@@ -39,6 +49,17 @@ def test_the_model_is_found(runtime, tmp_path, file, keywords, settings):
         runtime, write(tmp_path, None, file, **settings), **keywords
     )
     assert ids_of(generator, PROMPT) == greedy(PROMPT, 8)
+
+
+@pytest.mark.parametrize("backends", [["cpu", "reference"], ["reference"]], ids=str)
+def test_a_folder_of_onnxruntime_genai(tmp_path, backends):
+    model, config = grouped_decoder()
+    write(tmp_path, model, config=None, genai_config=config)
+    with Runtime(threads=2) as runtime:
+        generator = Generator.load_blocking(runtime, tmp_path, backends=backends)
+        for prompt in (PROMPT, some_ids(300), some_ids(320)):
+            expected = greedy(prompt, 8, oracle(model.SerializeToString()), depth=16)
+            assert ids_of(generator, prompt) == expected
 
 
 def test_a_repository_of_the_hub(runtime, tmp_path, monkeypatch):
