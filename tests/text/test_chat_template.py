@@ -75,6 +75,11 @@ def test_an_empty_file_is_named(render, tmp_path):
         ("{{ messages.__class__.__name__ }}", ModelError, "may not"),
         ("{{ raise_exception('Roles must alternate') }}", InputError, "Roles must alternate"),
         ("{{ messages[5].role }}", InputError, "fails on these messages"),
+        (
+            "{% for _ in range(20_000) %}{{ 'x' * 1000 }}{% endfor %}{{ raise_exception('Late') }}",
+            InputError,
+            "tokenizer_config.json.* makes more than 16,777,216 characters",
+        ),
     ],
 )
 def test_errors_name_the_cause(render, template, error, message):

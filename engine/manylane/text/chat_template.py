@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -20,6 +21,8 @@ from manylane.text.tokenizer import Tokenizer
 Message: TypeAlias = Mapping[str, Any]
 
 _FILE = "chat_template.jinja"
+_MOST_CHARACTERS = 1 << 24
+"""Some four million tokens. A template that runs away is stopped there."""
 
 
 class ChatTemplate:
@@ -37,21 +40,25 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text ends where the assistant's answer begins."""
-        template = self._template
+        pieces = self._template.generate(
+            self._special, messages=messages, add_generation_prompt=True, tools=None, documents=None
+        )
+        text = io.StringIO()
         try:
-            return template.render(
-                self._special,
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-            )
+            for piece in pieces:
+                if text.tell() + len(piece) > _MOST_CHARACTERS:
+                    raise InputError(
+                        f"{self._label} makes more than {_MOST_CHARACTERS:,} characters "
+                        "of these messages"
+                    )
+                text.write(piece)
         except InputError:
             raise
         except jinja2.exceptions.SecurityError as error:
             raise ModelError(f"{self._label} does what a template may not: {error}") from None
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"the chat template fails on these messages: {error!r}") from error
+        return text.getvalue()
 
     @cached_property
     def _template(self) -> jinja2.Template:
