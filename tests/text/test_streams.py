@@ -62,6 +62,13 @@ def test_messages_go_through_the_template_with_one_start(generator, logged):
     assert logged("prompt_tokens") == [len(prompt)]
 
 
+def test_the_parts_of_a_message_are_its_lines(generator, logged):
+    parts = [{"type": "text", "text": text} for text in ("Hi", "there")]
+    prompt = compiled().encode("user: Hi\nthere<|turn|>\nassistant: ").ids
+    assert ids_of(generator, [{"role": "user", "content": parts}]) == greedy(prompt, 8)
+    assert logged("prompt_tokens") == [len(prompt)]
+
+
 def test_a_long_prompt_is_run_in_pieces(runtime, folder, log):
     generator = Generator.load_blocking(runtime, folder, profiling="summary")
     prompt = np.array(some_ids(600), np.int32)
@@ -112,6 +119,10 @@ def test_the_end_of_the_context_ends_the_stream(generator, logged):
         ([{"content": "Hi"}], "message 0 has no role"),
         ([{"role": "user", "content": "Hi"}, 3], "message 1 has no role"),
         ([{"role": "user", "text": "Hi"}], "content of message 0 must be text"),
+        ([{"role": "user", "content": 3, "tool_calls": []}], "must be text, and not int"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "a part of type 'image_url'"),
+        ([{"role": "user", "content": [{"type": "text"}]}], "each part of the content"),
+        ([{"role": "user", "content": ["Hi"]}], "each part of the content of message 0"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -74,7 +74,21 @@ def _message(place: int, given: object) -> Message:
         raise InputError(f"message {place} has no role: a message is a dict such as {form}")
     # Templates ask whether a key is there, and clients' libraries fill unused ones with None.
     message = {key: value for key, value in given.items() if value is not None}
-    if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
-        kind = type(message.get("content")).__name__
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        # Most templates expect a string, and would show the model a list as Python prints it.
+        message["content"] = "\n".join(_text_of_part(place, part) for part in content)
+    elif not isinstance(content, str) and not (content is None and "tool_calls" in message):
+        kind = type(content).__name__
         raise InputError(f"the content of message {place} must be text, and not {kind}")
     return message
+
+
+def _text_of_part(place: int, part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise InputError(f"message {place} has a part of type {kind!r}, and only text is read")
+    form = "{'type': 'text', 'text': 'Hello'}"
+    raise InputError(f"each part of the content of message {place} must be a dict such as {form}")
