@@ -98,7 +98,7 @@ def test_every_file_may_name_an_end(runtime, tmp_path, place):
         "genai_config": {"genai_config": {"model": ends}},
         "config": {"config": {"eos_token_id": answer[3]}, "generation_config": {"eos_token_id": 0}},
         "tokenizer": {
-            "config": None,
+            "config": {"eos_token_id": TURN},
             "tokenizer_config": {"eos_token": compiled().id_to_token(answer[3])},
         },
     }

@@ -13,7 +13,7 @@ import manylane as ml
 from manylane.profiling.report.reader import LogReader
 from manylane.text import Generator
 from manylane.text.sampling import Sampler
-from tests.text.folders import BOS, CONTEXT, VOCABULARY, compiled, greedy, ids_of, some_ids
+from tests.text.folders import BOS, CONTEXT, TURN, VOCABULARY, compiled, greedy, ids_of, some_ids
 
 PROMPT = some_ids(5)
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -92,6 +92,14 @@ def test_a_stop_string_ends_the_stream(generator, logged):
     stream = generator.stream_blocking(PROMPT, max_tokens=60, stop=[stop, "never"], **GREEDY)
     assert "".join(token.text for token in stream) == whole.partition(stop)[0]
     assert [stream.reason] == logged("reason") == ["stop"]
+
+
+def test_a_stop_string_may_spell_a_special_token(generator, monkeypatch):
+    chosen = iter([*compiled().encode("a<", add_special_tokens=False).ids, BOS, TURN, *PROMPT])
+    monkeypatch.setattr(Sampler, "choose", lambda *_: next(chosen))
+    stream = generator.stream_blocking(PROMPT, max_tokens=9, stop="<|turn|>")
+    assert [token.text for token in stream] == ["a", "", "", "<"]
+    assert stream.reason == "stop"
 
 
 def test_the_end_of_the_context_ends_the_stream(generator, logged):

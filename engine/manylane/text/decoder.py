@@ -38,7 +38,7 @@ class DecoderFiles:
                 f"{folder.label('config.json')} describes an encoder with a decoder, "
                 "and Generator runs models that are a decoder alone"
             )
-        self.end_ids = _end_ids(folder, configs) or self._end_of_tokenizer()
+        self.end_ids = _end_ids(folder, configs) | self._end_of_tokenizer()
         lengths = [genai.get("context_length"), *map(configs["config.json"].get, _CONTEXT_KEYS)]
         stated = (each for each in lengths if type(each) is int and each > 0)
         self.context = next(stated, self.tokenizer.max_length)

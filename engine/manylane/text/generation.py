@@ -62,6 +62,8 @@ class Generation:
         self.reason: Ending | None = None
         self._opening: Opening | None = None
         self._answer: list[int] = []
+        textless = files.tokenizer.textless
+        self._stop_ids = {textless[stop] for stop in order.stops if stop in textless}
         self._started_ns = self._first_ns = self._last_ns = 0
         self._prompt_tokens = self._reused = self._cached = self._running = 0
 
@@ -117,7 +119,7 @@ class Generation:
         self._first_ns = self._first_ns or self._last_ns
         answer.append(token_id)
         self.transcript.add(token_id)
-        if self.transcript.has_stopped:
+        if self.transcript.has_stopped or token_id in self._stop_ids:
             self._finish("stop")
         elif len(answer) == order.max_tokens:
             self._finish("max_tokens")

@@ -42,6 +42,9 @@ class Tokenizer:
         }
         self.special = {role: text for role, text in spellings.items() if isinstance(text, str)}
         """The spellings of `bos_token`, `eos_token` and the like."""
+        added = self._compiled.added_tokens
+        self.textless = {token.content: at for at, token in added.items() if token.special}
+        """The ids of the tokens that `decode` leaves out, by their spellings."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
         """All of a text, however long."""
