@@ -72,6 +72,20 @@ def test_spaces_survive_and_a_prompt_is_continued(parts, cut):
     assert decode(before) + "".join(pieces(ids, llama_like(), before)) == decode(before + ids)
 
 
+def test_a_run_of_special_tokens_is_not_decoded_again_and_again():
+    lengths = []
+
+    def decode(ids):
+        lengths.append(len(ids))
+        return llama_like().decode(ids)
+
+    transcript = Transcript(decode, (), ())
+    for each in spelled("▁one", *["<s>"] * 100, "▁two"):
+        transcript.add(each)
+    assert "".join(token.text for token in transcript.ready) == "one two"
+    assert max(lengths) == 2
+
+
 def test_a_stray_byte_does_not_take_back_what_was_shown():
     ids = [*spelled("é"), WORDS.index("<0xFF>"), *spelled("▁one")]
     assert "".join(pieces(ids, llama_like())) == "é\ufffd one"

@@ -85,7 +85,7 @@ class _Detokenizer:
         new = text[len(self._lead_text) :] if text.startswith(self._lead_text) else alone
         if alone:
             self._lead, self._lead_text = self.pending, alone
-        else:
+        elif new or not self._lead_text:  # Or else a run of special tokens would pile up here.
             self._lead, self._lead_text = self._lead + self.pending, text
         self.pending = []
         return new
