@@ -1,5 +1,7 @@
 """Whatever is reused, the tokens are those of a fresh start."""
 
+import pytest
+
 import manylane as ml
 from manylane.text import Generator, prefixes
 from tests.text.folders import greedy, ids_of, some_ids
@@ -56,6 +58,31 @@ def test_a_tenant_keeps_only_its_latest(generator, logged):
     turn(generator, histories[0])
     turn(generator, kept, tenant="quiet")
     assert logged("reused_tokens")[-3:] == [15, 0, 35]
+
+
+def test_conversations_of_one_tenant_may_take_turns(generator, logged):
+    for history in [turn(generator, some_ids(10, seed)) for seed in range(8)]:
+        turn(generator, history)
+    assert logged("reused_tokens") == [0] * 8 + [15] * 8
+
+
+@pytest.mark.parametrize(("tokens", "kept"), [(15 * 6, 6), (15 * 6 - 1, 5), (1, 4)])
+def test_fewer_long_caches_are_kept(generator, logged, monkeypatch, tokens, kept):
+    monkeypatch.setattr(prefixes, "MOST_TOKENS_PER_TENANT", tokens)
+    histories = [turn(generator, some_ids(10, seed)) for seed in range(8)]
+    turn(generator, histories[-kept][:-1])
+    turn(generator, histories[-kept - 1])
+    assert logged("reused_tokens")[-2:] == [14, 0]
+
+
+def test_a_full_shelf_takes_from_the_tenant_that_has_most(generator, logged, monkeypatch):
+    monkeypatch.setattr(prefixes, "MOST_IN_ALL", 3)
+    kept = turn(generator, FIRST, tenant="quiet")
+    histories = [turn(generator, some_ids(10, seed)) for seed in range(3)]
+    turn(generator, kept, tenant="quiet")
+    turn(generator, histories[1])
+    turn(generator, histories[0])
+    assert logged("reused_tokens")[-3:] == [35, 15, 0]
 
 
 def test_many_tenants_keep_a_bounded_number(runtime, generator):

@@ -11,14 +11,19 @@ Guarantees:
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 from manylane.errors import OverloadedError
 from manylane.graph import Array
 from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.network import Network
 
-MOST_PER_TENANT = 4
+LONG_PER_TENANT = 4
+"""A tenant's latest so many are kept, however long."""
+MOST_PER_TENANT, MOST_TOKENS_PER_TENANT = 16, 8192
+"""Older ones are kept within these. Conversations that take turns get nothing unless all fit."""
 MOST_IN_ALL = 64
 FEW_TOKENS = 64
 """Fewer are not worth a copy of a cache, whether to gain them or to keep them."""
@@ -58,12 +63,21 @@ class Prefixes:
         handle._park()
         with self._lock:
             self._shelf.append(_Parked(tenant, ids, handle))
-            own = [each for each in self._shelf if each.tenant == tenant]
-            surplus = own[:-MOST_PER_TENANT] or self._shelf[:-MOST_IN_ALL]
+            surplus = self._surplus(tenant)
             for each in surplus:
                 self._shelf.remove(each)
         for each in surplus:
             each.handle.close()
+
+    def _surplus(self, tenant: str) -> list[_Parked]:
+        """What has to go, now that the tenant has parked one more."""
+        own = [each for each in reversed(self._shelf) if each.tenant == tenant]
+        totals = accumulate(len(each.ids) for each in own[:MOST_PER_TENANT])
+        kept = max(LONG_PER_TENANT, sum(total <= MOST_TOKENS_PER_TENANT for total in totals))
+        if len(own) > kept or len(self._shelf) <= MOST_IN_ALL:
+            return own[kept:]
+        counts = Counter(each.tenant for each in self._shelf)
+        return [max(self._shelf, key=lambda each: counts[each.tenant])]
 
     def _take(self, tenant: str, ids: Array) -> tuple[_Parked, int] | None:
         with self._lock:
