@@ -147,6 +147,20 @@ def test_a_missing_or_damaged_file_is_named(runtime, tmp_path, name, content, me
         Generator.load_blocking(runtime, tmp_path)
 
 
+@pytest.mark.parametrize("file", [None, "q4.onnx"])
+def test_a_missing_model_names_those_that_are_there(runtime, tmp_path, file):
+    with pytest.raises(ModelError, match=r"has no .* such as onnx/model_q4\.onnx$"):
+        Generator.load_blocking(runtime, write(tmp_path, file="onnx/model_q4.onnx"), file=file)
+
+
+def test_missing_weights_are_named(runtime, tmp_path):
+    model = write(tmp_path) / "model.onnx"
+    onnx.save(decoder(), model, save_as_external_data=True, location="model.onnx.data")
+    (tmp_path / "model.onnx.data").unlink()
+    with pytest.raises(ModelError, match=r"model\.onnx\.data"):
+        Generator.load_blocking(runtime, tmp_path)
+
+
 def test_an_encoder_is_refused(runtime, tmp_path):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
         other (int64[b, n] input_ids) => (float[b, n, 2] hidden)

@@ -55,7 +55,10 @@ class Folder:
         for name in names:
             if self._find(name) is not None:
                 return self._path / name if self._path else f"{self._origin}/{name}"
-        advice = "" if file else ": export the model to ONNX, or name its file with file="
+        if others := self._models():
+            advice = f": name another as the file to load, such as {', '.join(others[:8])}"
+        else:
+            advice = "" if file else ": export the model to ONNX, or name its file with file="
         raise self.lacks(" or ".join(names) + advice)
 
     def text(self, name: str) -> str | None:
@@ -87,6 +90,12 @@ class Folder:
         """For a file that was meant to be JSON."""
         known = None if text.lstrip().startswith("{") else mistake(text[:512].encode())
         return ModelError(f"{self.label(name)} {known or f'cannot be read: {error}'}")
+
+    def _models(self) -> list[str]:
+        if (path := self._path) is None:
+            return []
+        found = [*path.glob("*.onnx"), *path.glob("onnx/*.onnx")]
+        return sorted(each.relative_to(path).as_posix() for each in found)
 
     def _find(self, name: str) -> File | None:
         if self._path:
