@@ -80,6 +80,7 @@ def test_whispers_decoder_with_past_is_given_its_first_caches(runtime):
 def test_smollm2_gives_the_oracles_greedy_tokens(runtime, name):
     path = zoo.exported(f"{name}/model.onnx")
     net, (oracle, state) = runtime.load_blocking(path, state="auto"), by_hand(path, past)
+    assert {layer.backend for layer in net.layers} == {"cpu"}
     with net.create_working_memory() as handle:
         state |= empty_caches(3, handle.get_state())
         ids, length = PROMPT, 0

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.ops.blocks import products as blocks
+from manylane.backends.cpu.ops.blocks.tables import BlockTable
 from manylane.backends.cpu.ops.catalogue import FUSERS, WORKLOADS
 from manylane.backends.cpu.ops.movement.records import CopyStep
 from manylane.backends.cpu.ops.products.fusion import grant_winograd
@@ -22,7 +24,7 @@ from manylane.operators.traits import SHAPE_READERS
 FUSED_ONLY = frozenset({"Conv", "ConvInteger", "ConvTranspose", "MatMulInteger"})
 _NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 or 8-bit result"
 
-SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *FUSED_ONLY, *SHAPE_READERS, "If"})
+SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *FUSED_ONLY, blocks.OP, *SHAPE_READERS, "If"})
 
 
 class CpuBackend(NativeBackend):
@@ -38,8 +40,11 @@ class CpuBackend(NativeBackend):
             kernel.prepare()  # so that compilers start while the model is being read
 
     def supports(self, layer: Layer) -> bool:
+        if layer.op == blocks.OP:
+            return blocks.has_kernel(layer)
         tensors = (*layer.operands, *layer.outputs)
-        if any(tensor.kind != "tensor" or tensor.dtype.kind not in "biuf" for tensor in tensors):
+        is_plain = all(x.kind == "tensor" and x.dtype.kind in "biuf" for x in tensors)
+        if not is_plain and layer.op not in BlockTable.ops:
             return False
         return layer.op in FUSED_ONLY or _stands_alone(layer)
 

@@ -1,4 +1,4 @@
-"""Operators whose weights are stored in few bits. They are decoded once, and run in floats."""
+"""Operators whose weights are stored in few bits. Their expansions decode them to floats."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _FLOAT4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
 """What the codes of bitsandbytes' FP4 stand for."""
 
 
-def _codes(packed: Array, bits: int) -> Array:
+def unpacked_codes(packed: Array, bits: int) -> Array:
     """The `bits`-wide fields along the last axis of an array of bytes, lowest first."""
     fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
@@ -100,12 +100,14 @@ def unpack_n_bits(
     """`blocks` says which block's scale each of the K rows takes, if they are not in order."""
     block = np.arange(K) // block_size if blocks is None else blocks[:K]
     block = checked_indices(block, scales.size // N)
-    weights = _codes(packed.reshape(N, -1), bits)[:, :K].astype(np.float32)
+    weights = unpacked_codes(packed.reshape(N, -1), bits)[:, :K].astype(np.float32)
     if zeros is None:
         weights -= 1 << (bits - 1)
     else:
         zeros = zeros.reshape(N, -1)
-        weights -= (_codes(zeros, bits) if zeros.dtype == np.uint8 else widen(zeros))[:, block]
+        weights -= (unpacked_codes(zeros, bits) if zeros.dtype == np.uint8 else widen(zeros))[
+            :, block
+        ]
     weights *= widen(scales).reshape(N, -1)[:, block]
     return np.ascontiguousarray(weights.T, scales.dtype)
 
@@ -148,7 +150,7 @@ def bnb4_shape(
 def unpack_bnb4(
     packed: Array, maxima: Array, *, K: int, N: int, block_size: int, quant_type: Flag
 ) -> Array:
-    highest_first = _codes(packed.reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
+    highest_first = unpacked_codes(packed.reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
     weights = (_normal_float4() if quant_type else _FLOAT4).astype(np.float32)[highest_first]
     weights *= widen(maxima).ravel()[np.arange(N * K) // block_size]
     return np.ascontiguousarray(weights.reshape(N, K).T, maxima.dtype)
@@ -222,11 +224,11 @@ def unpack_table(
 ) -> Array:
     """Bytes hold several codes each. A `block_size` of 0 is the whole axis."""
     packed = table.dtype == np.uint8
-    values = (_codes(table, bits) if packed else table).astype(np.float32)
+    values = (unpacked_codes(table, bits) if packed else table).astype(np.float32)
     length = values.shape[axis]
     block = np.arange(length) // block_size if scales.shape[axis] > 1 else np.zeros(length, int)
     if zeros is not None:
-        zeros = _codes(zeros, bits)[..., : scales.shape[-1]] if packed else zeros
+        zeros = unpacked_codes(zeros, bits)[..., : scales.shape[-1]] if packed else zeros
         values -= zeros.astype(np.float32).take(block, axis)
     elif packed:
         values -= 1 << (bits - 1)

@@ -3,6 +3,8 @@
 from manylane.backends.cpu.ops.attention import recognition as attention
 from manylane.backends.cpu.ops.attention.grouped import GroupedAttention
 from manylane.backends.cpu.ops.attention.rotary import recognition as rotary
+from manylane.backends.cpu.ops.blocks import products as blocks
+from manylane.backends.cpu.ops.blocks.tables import BlockTable
 from manylane.backends.cpu.ops.elementwise import lowering as elementwise
 from manylane.backends.cpu.ops.forest import lowering as forest
 from manylane.backends.cpu.ops.gathering import lowering as gather
@@ -21,6 +23,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Matcher
 _TYPES: list[type[CpuWorkload]] = [
     matmul.MatMul,
     GroupedAttention,
+    BlockTable,
     dynamic.DynamicQuantize,
     dynamic.QuantizeRows,
     lines.AlongAxis,
@@ -59,6 +62,8 @@ FUSERS: list[Matcher] = [
     attention.fuse_attention,
     rotary.fuse_rotary,
     GroupedAttention.fuse_turns,
+    blocks.fuse_gated,
+    blocks.fuse_product,
     products.fuse_linear,
     pooling.Pool.fuse_quantizers,
     resize.Resize.fuse_quantizers,

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from manylane.backends.cpu.isa import Target
+from manylane.backends.cpu.ops.blocks.records import BITS
 from manylane.backends.cpu.ops.elementwise.signatures import NUMBERS, signatures
 from manylane.backends.cpu.ops.normalization.records import KINDS
 from manylane.backends.cpu.ops.products.records import (
@@ -36,7 +37,7 @@ _WITHOUT_OPTIONS = """
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
     ranking.top_k rotary.rotate sampling.sample winograd.convolve
-    appending.append decoding.attend
+    appending.append decoding.attend table.decode
 """
 
 
@@ -45,7 +46,9 @@ def inventory(target: Target) -> dict[Kernel, None]:
     """The slowest to compile come first, so that the cores finish together."""
     variants = itertools.chain(
         _products(target),
+        _each("blockwise.multiply", bits=BITS, rounded=_BOTH),
         _images(),
+        _each("grouping.stage", bits=BITS, rounded=_BOTH),
         _each("recurrent.recur", cell=[*GATES], activation=("tanh", "relu")),
         _each("lines.normalize", kind=KINDS),
         *map(_each, [*_WITHOUT_OPTIONS.split(), *ROUTINES.values()]),

@@ -26,6 +26,12 @@ from manylane.backends.cpu.vectors.primitive import (
 
 _BITS = 32 * LANES
 _INTS = ir.VectorType(I32, LANES)
+_PAIRS = {
+    128: ("sse4.2", "ssse3.pmadd.ub.sw.128"),
+    256: ("avx2", "avx2.pmadd.ub.sw"),
+    512: ("avx512bw", "avx512.pmaddubs.w.512"),
+}[_BITS]
+"""The instruction that multiplies bytes and adds them in pairs, after the feature that has it."""
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]
@@ -61,24 +67,35 @@ def dot_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
     if TARGET.has("avx512vnni" if _BITS == 512 else "avxvnni"):
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
         return Typed(total.type, call(code, name, _INTS, total.ir, *_irs(quads)))
-    return _portable_dot(code, *quads, total)
+    if not TARGET.has(_PAIRS[0]):
+        return _portable_dot(code, *quads, total)
+    for bits in (0x7F, 0x80):  # Neither part of a byte can saturate its pair.
+        part = code.and_(quads[0].ir, quads[0].ir.type([bits] * quads[0].type.lanes))
+        total = dot_small_bytes(code, Typed(quads[0].type, part), signed, total)
+    return total
 
 
 @primitive
 def dot_small_bytes(code: Any, unsigned: Typed, signed: Typed, total: Typed) -> Typed:
     """The same, where each pair is known not to saturate 16 bits."""
-    feature, name = {
-        128: ("sse4.2", "ssse3.pmadd.ub.sw.128"),
-        256: ("avx2", "avx2.pmadd.ub.sw"),
-        512: ("avx512bw", "avx512.pmaddubs.w.512"),
-    }[_BITS]
-    quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
-    if not TARGET.has(feature):
+    if not TARGET.has(_PAIRS[0]):
+        quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
         return _portable_dot(code, *quads, total)
+    pairs = pair_sums(code, unsigned, signed)
+    return dot_words(code, pairs, Typed(pairs.type, pairs.ir.type([1] * pairs.type.lanes)), total)
+
+
+@primitive
+def pair_sums(code: Any, unsigned: Typed, signed: Typed) -> Typed:
+    """The products of uint8 and int8, added in pairs as int16, which they must not saturate."""
+    quads = _as(code, unsigned, types.uint8), _as(code, signed, types.int8)
     words = VectorType(types.int16, _BITS // 16)
-    pairs = call(code, f"llvm.x86.{name}", llvm_type(words), *_irs(quads))
-    ones = llvm_type(words)([1] * words.lanes)
-    return dot_words(code, Typed(words, pairs), Typed(words, ones), total)
+    if TARGET.has(_PAIRS[0]):
+        return Typed(words, call(code, f"llvm.x86.{_PAIRS[1]}", llvm_type(words), *_irs(quads)))
+    count = 2 * words.lanes
+    products = code.mul(*(coerce(code, each, VectorType(types.int16, count)) for each in quads))
+    halves = (shuffle(code, products, products, range(first, count, 2)) for first in (0, 1))
+    return Typed(words, code.add(*halves))
 
 
 @primitive

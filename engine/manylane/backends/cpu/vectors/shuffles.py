@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -41,6 +42,11 @@ def block_transposer(rows: int, columns: int, packed: str = "") -> Any:
             code.store(shuffle(code, whole, whole, lanes), at, align=1)
 
     return primitive(flip)
+
+
+def rearranger(order: Sequence[int]) -> Any:
+    """Makes `rearranged(x)`, whose lanes are these lanes of `x`."""
+    return primitive(lambda code, x: Typed(x.type, shuffle(code, x.ir, x.ir, order)))
 
 
 @primitive

@@ -257,16 +257,21 @@ def _absorb_residual(linear: Linear, links: Links) -> None:
         linear.absorb(join)
 
 
+def smooth_activation(layer: Layer) -> str | None:
+    """Which of the `ACTIVATIONS` without slopes it is."""
+    if layer.op == "Gelu":
+        return "gelu_tanh" if layer.attributes["approximate"] == "tanh" else "gelu"
+    return _SMOOTH.get(layer.op) if layer.attributes.get("alpha", 1) == 1 else None
+
+
 def _absorb_activation(linear: Linear, links: Links) -> None:
     layer = links.sole_consumer(linear.y)
     if layer is None or layer.inputs[0] is not linear.y:
         return
     if bounds := bounds_of(layer):
         linear.bounds = bounds
-    elif layer.op == "Gelu":
-        linear.activation = "gelu_tanh" if layer.attributes["approximate"] == "tanh" else "gelu"
-    elif layer.op in _SMOOTH and layer.attributes.get("alpha", 1) == 1:
-        linear.activation = _SMOOTH[layer.op]
+    elif function := smooth_activation(layer):
+        linear.activation = function
     elif layer.op == "LeakyRelu":
         linear.activation, linear.slope = "leaky", np.array(layer.attributes["alpha"])
     elif layer.op == "PRelu" and (slope := linear.per_channel(layer.operand(1))) is not None:

@@ -1,0 +1,1 @@
+"""Weights of a few bits, with a scale for each block of them: products and tables."""
