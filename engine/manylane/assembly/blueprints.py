@@ -14,13 +14,18 @@ from manylane.backends.native.tape import Tape
 from manylane.derivations import derivation
 from manylane.executable import Blueprint, Message, Output, layout
 from manylane.graph import Array
-from manylane.tracing import Word, maximum
+from manylane.tracing import Word, maximum, where
 from manylane.tracing.operations import ARGUMENT
 from manylane.tracing.word import HIGHEST, LOWEST
 
 _MOST_NEIGHBOURS = 128
 _WORTH_SHARING = 6_000_000
 """Operations and bytes, some 80 microseconds' worth. With less, a second thread gains nothing."""
+_WORTH_A_CONVOY = 4 << 20
+"""Bytes of weights. Fewer stay in the caches from one run to the next."""
+_MOST_WORK_PER_WEIGHT_BYTE = 16
+"""With more, a run waits for arithmetic and not for memory, and company would only delay it."""
+_LEAST_WORK_PER_NS = 10
 _FIELD = re.compile(r"\0(\d+):([^\0{}]*)\0")
 
 
@@ -70,12 +75,18 @@ def draw_up(
         for layer in dict.fromkeys([*tape.traffic, *tape.operations])
     ]
     is_divided = maximum(0, *[step.items for step in tape.steps]) > 1
-    parallel = is_divided & (sum(a + b for _, a, b in costs) >= _WORTH_SHARING)
+    work, weights = sum(a + b for _, a, b in costs), sum(map(sum, tape.weights_read.values()))
+    parallel = is_divided & (work >= _WORTH_SHARING)
+    waits_for_weights = (weights >= _WORTH_A_CONVOY) & (
+        work // _MOST_WORK_PER_WEIGHT_BYTE <= weights
+    )
+    burden_ns = where(parallel & waits_for_weights, work // _LEAST_WORK_PER_NS, 0)
     texts = [check.message for check in trace.checks if check.message] + [*tape.faults.values()]
     register = _Registers(
         trace.words,
         [
             parallel,
+            burden_ns,
             *[check.condition for check in trace.checks],
             *[trace.words[int(field[1])] for text in texts for field in _FIELD.finditer(text)],
             *[buffer.size for buffer in tape.lives],
@@ -133,6 +144,7 @@ def draw_up(
         faults={step: message(text, is_fault=True) for step, text in tape.faults.items()},
         costs=_table([(layer, register(a), register(b)) for layer, a, b in costs], 3),
         parallel=register(parallel),
+        burden_ns=register(burden_ns),
     )
 
 

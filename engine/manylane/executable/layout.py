@@ -60,10 +60,13 @@ FIRST_STEP = 1
 TAPE = 2
 SHARED = 3  # whether the walk is worth joining
 TIMES = 4  # an array to add each layer's time to, or zero
-FAILED_STEP = 5
-FAILED_STATUS = 6
-ARRAY_COUNT = 7
-ARRAYS = 8
+ARENA_START = 5
+FOLLOWER = 6  # the next task of its convoy, or zero
+ENDING = 7  # how its last stretch ended
+FAILED_STEP = 8
+FAILED_STATUS = 9
+ARRAY_COUNT = 10
+ARRAYS = 11
 ARRAY_DATA_WORD = object.__basicsize__ // 8  # NumPy's ABI: the data pointer follows the header
 
 # A lane. Words that different threads write are 128 bytes apart.
@@ -73,16 +76,23 @@ INDEX = 2  # its place in its crew
 CREW_SIZE = 3
 OPEN = 16  # other lanes may join this lane's run
 GUESTS = 17  # how many have
-CLAIM = 32  # turn << 40 | items taken from the front << 20 | items taken from the back
-FINISHED = 33  # items of this turn that are complete
-STEP = 34  # the address of the row of the step that this turn belongs to
-STATUS = 48  # what a kernel that failed returned
-ASSISTED_NS = 49
-MARK_NS = 64  # when the time of this step started to count
-LAYER_TIMES = 80  # the data of the task's TIMES
-BASES = 81
+ASSISTED_NS = 18
+WALKING = 32  # how many of its tasks have neither finished nor failed
+SEAT_COUNT = 33
+SEATS = 48
 
-CONTROL_BYTES = 4 << 20
+# A seat: where a lane has got to with one task.
+CLAIM = 0  # turn << 40 | items taken from the front << 20 | items taken from the back
+FINISHED = 1  # items of this turn that are complete
+STEP = 2  # the address of the row of the step that this turn belongs to
+STATUS = 16  # what a kernel that failed returned
+MARK_NS = 32  # when the time of this step started to count
+LAYER_TIMES = 48  # the data of the task's TIMES
+BASES = 49
+SEAT_WORDS = 80 + (1 << 63 - OFFSET_BITS)
+
+CONTROL_BYTES = 6 << 20
+"""Enough for the largest convoy's seats."""
 SCRATCH_BYTES = 60 << 20
 """The scratch memory that one work item may use. Pages that are never touched cost nothing."""
 LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES

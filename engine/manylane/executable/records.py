@@ -42,6 +42,7 @@ class Blueprint:
     faults: by step, what it means if its kernel reports a value, which fills the field `value`.
     costs: a row for each layer: its id, and the registers of its operations and of its bytes.
     parallel: the register that says whether a second thread would help.
+    burden_ns: the register of a high estimate of a run's time, or of zero if no convoy would help.
     """
 
     lengths: tuple[int, ...]
@@ -62,6 +63,7 @@ class Blueprint:
     faults: dict[int, Message]
     costs: Array
     parallel: int
+    burden_ns: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)

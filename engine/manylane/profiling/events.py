@@ -148,7 +148,8 @@ class EventLog(EventQueue):
         }
 
     def _profile(self, run: RunRecord, with_layers: bool) -> Fields:
-        fields: Fields = {"batch": run.batch, "slices": _slices(run), "slowest_layer": None}
+        fields: Fields = {"batch": run.batch, "convoy": run.convoy}
+        fields |= {"slices": _slices(run), "slowest_layer": None}
         if run.layer_ns is not None and run.layer_ns.any():
             slowest = int(run.layer_ns.argmax())
             only = slice(slowest, slowest + 1)

@@ -60,6 +60,8 @@ class RunRecord:
     """(worker, start, end) of each stretch that the run spent on a worker."""
     batch: int = 1
     """How many requests were merged into the run."""
+    convoy: int = 1
+    """The most runs that it shared a slice with, itself included."""
     layers: Sequence[NamedLayer] = ()
     """`Program.layers`: the same object for every run of one program."""
     layer_ns: NDArray[Any] | None = None

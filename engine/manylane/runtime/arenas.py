@@ -11,6 +11,7 @@ from time import monotonic_ns
 from manylane.runtime.pages import HUGE_PAGE, Pages, round_up
 from manylane_workers import Job, Pool
 from manylane_workers.rules import orders, state
+from manylane_workers.rules.ledger import suits
 
 BIG_BYTES = 4 << 20
 BIG_IDLE_NS = 2_000_000_000
@@ -49,11 +50,20 @@ class Arenas:
         if lacking and job.arena_bytes and not job.arena_address:
             size = job.arena_bytes
             outgrown = self.drop(lambda idle: size // 2 <= idle.size < size, most=1)
-            arena = Arena(size, outgrown.pop() if outgrown else None)
-            self._all[addressof(arena)] = arena
-            if lacking := self._pool.order(orders.LEND, job, addressof(arena)):
-                del self._all[addressof(arena)]
+            return self.offer(job, outgrown.pop() if outgrown else None)
         return lacking
+
+    def offer(self, job: Job, outgrown: Arena | None) -> int:
+        """The same, with a new arena."""
+        arena = Arena(job.arena_bytes, outgrown)
+        self._all[addressof(arena)] = arena
+        if lacking := self._pool.order(orders.LEND, job, addressof(arena)):
+            del self._all[addressof(arena)]
+        return lacking
+
+    def count(self, nbytes: int) -> int:
+        """How many would do for a job that needs so much, idle or not."""
+        return sum(suits(arena.size, nbytes) for arena in self._all.values())
 
     def drop(self, is_unwanted: Callable[[Arena], bool], most: int | None = None) -> list[Arena]:
         """Lets go of idle arenas, the longest idle first, and gives them."""

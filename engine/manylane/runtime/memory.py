@@ -25,6 +25,7 @@ from manylane.runtime.states import StateStore
 from manylane.runtime.weights import WeightStore
 from manylane_workers import Keeper, Pool
 from manylane_workers.rules import orders
+from manylane_workers.rules.convoys import MOST_MEMBERS
 from manylane_workers.rules.ledger import SMALL_BYTES
 from manylane_workers.rules.state import NEVER
 
@@ -37,7 +38,7 @@ class Memory:
     def __init__(self, total: Account, pool: Pool, keeper: Keeper, threads: int) -> None:
         self.total, self.store = total, WeightStore()
         self.states = StateStore(total, self.store, pool, keeper)
-        self.arenas = Arenas(pool, most_idle=2 * threads + 8)
+        self.arenas = Arenas(pool, most_idle=2 * threads + MOST_MEMBERS)
         self._pool = pool
 
     def provide_in_haste(self, claim: Claim, may_move: bool) -> bool:
@@ -55,6 +56,13 @@ class Memory:
         """The same, however long it takes. Gives the account in which runs are in the way."""
         with self.store.lock:
             return self._provide(claim, NEVER)
+
+    def stock(self, claim: Claim, wanted: int) -> None:
+        """Adds an idle arena that suits a new claim, if there is room and fewer than `wanted`."""
+        with self._pool.lock:
+            if claim.occupant.resident and self.arenas.count(claim.arena_bytes) < wanted:
+                self.arenas.offer(claim, None)
+                self._pool.order(orders.TAKE_BACK, claim)
 
     def admit(self, occupant: Occupant) -> None:
         """Takes a new load in. If running networks leave it no room, it starts out evicted."""

@@ -24,9 +24,11 @@ from manylane.runtime.options import Priority
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.version import TenantState, Version
 from manylane.vm import Run
+from manylane.vm.plan import Plan
 from manylane.vm.segment import LinkedSegment
 from manylane_workers.pool import Deadlock
 from manylane_workers.rules import state
+from manylane_workers.rules.convoys import MOST_MEMBERS
 from manylane_workers.rules.records import fields_of
 from manylane_workers.rules.state import FAILED, NEVER, NEW, RUNNING, TIMED_OUT
 
@@ -123,6 +125,8 @@ class Request(Execution):
         _WORK.pack_into(
             self, _WORK_AT, plan.expected_ns, arena_bytes, extra_bytes, step, task, is_parallel
         )
+        if step and plan.burden_ns:
+            self._join_route(plan)
 
     def take(self, handle: WorkingMemory) -> None:
         self.handle = handle
@@ -163,6 +167,12 @@ class Request(Execution):
             self.core.memory.spare_bytes(self)
             self.may_borrow = False  # It may be metered.
         self._take_inputs(detach)
+
+    def _join_route(self, plan: Plan) -> None:
+        """A convoy forms in machine code, which can lend arenas and cannot make them."""
+        self.route, self.burden_ns = plan.route, plan.burden_ns
+        if (waiting := len(self.version.requests)) > 1:
+            self.core.memory.stock(self, min(waiting, MOST_MEMBERS))
 
     def _may_begin(self, body: LinkedSegment, output_bytes: int, budget: int) -> bool:
         """Whether it may hold its plan and outputs while it waits, and needs nothing afterwards."""
@@ -306,6 +316,7 @@ class Request(Execution):
             cpu_ns=self.cpu_ns,
             slices=() if rows is None else rows[: self.slices].tolist(),
             batch=self.batch,
+            convoy=max(self.company, 1),
             layers=self.model.program.layers,
         )
         profiler = None if rows is None else identity.profiler

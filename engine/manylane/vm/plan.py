@@ -55,8 +55,10 @@ class Planner:
         kind = _WITH_THE_GIL if self._size <= _LONGEST_WITH_THE_GIL else _WITHOUT_IT
         self._plan = kind(routine)
         shapes = [each.shape for each in blueprint.outputs]
-        self._results = np.array([blueprint.parallel, *itertools.chain(*shapes)], np.intp)
-        edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=1))
+        self._results = np.array(
+            [blueprint.parallel, blueprint.burden_ns, *itertools.chain(*shapes)], np.intp
+        )
+        edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=2))
         self._outputs = [
             (slice(*at), x.dtype) for at, x in zip(edges, blueprint.outputs, strict=True)
         ]
@@ -70,7 +72,7 @@ class Planner:
         if answer >= 0:
             results = words[self._results].tolist()
             outputs = [(tuple(results[part]), dtype) for part, dtype in self._outputs]
-            return Plan(self, words, address, answer, outputs, bool(results[0]))
+            return Plan(self, words, address, answer, outputs, bool(results[0]), results[1])
         check, overflowed = divmod(-1 - answer, 2)
         if overflowed:
             raise ModelError("a size that follows from them is past the limit of 64 bits")
@@ -89,11 +91,13 @@ class Plan:
         "_blueprint",
         "_words",
         "arena_bytes",
+        "burden_ns",
         "expected_ns",
         "output_bytes",
         "output_sizes",
         "outputs",
         "parallel",
+        "route",
         "task",
     )
 
@@ -105,9 +109,12 @@ class Plan:
         arena_bytes: int,
         outputs: list[tuple[tuple[int, ...], Any]],
         parallel: bool,
+        burden_ns: int,
     ) -> None:
         self._blueprint, self._words = planner.blueprint, words
         self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
+        self.burden_ns, self.route = burden_ns, id(planner)
+        """Plans with one route read the same weights in the same order."""
         self.output_sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
         self.output_bytes = sum(self.output_sizes)
         self.expected_ns = sys.maxsize

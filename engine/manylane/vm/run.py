@@ -13,6 +13,7 @@ import numpy as np
 
 from manylane.errors import InputError
 from manylane.executable.layout import (
+    ARENA_START,
     ASSISTED_NS,
     FAILED_RUN,
     FAILED_STATUS,
@@ -186,8 +187,8 @@ class Run:
 
     def _walk(self, lane: Lane, arena: Arena, until_ns: int) -> bool:
         assert self.plan is not None
-        start = arena.require(self.plan.arena_bytes)
-        ending = self._segment.advance(self.task.buffer_info()[0], lane.address, start, until_ns)
+        self.task[ARENA_START] = arena.require(self.plan.arena_bytes)
+        ending = self._segment.advance(self.task.buffer_info()[0], lane.address, until_ns)
         self.assisted_ns += lane.words[ASSISTED_NS]
         if ending == FAILED_RUN:
             raise self.fault()

@@ -19,7 +19,7 @@ Arguments: TypeAlias = list[tuple[Any, ...]]
 Tracer: TypeAlias = Callable[[Arguments], Blueprint]
 
 _MOST_BLUEPRINTS = 32
-_ADVANCE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+_ADVANCE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 
 
 class LinkedSegment:

@@ -20,6 +20,15 @@ def admits(ledger: Ledger, job: Job) -> bool:
     return job.residence.resident and not barred
 
 
+def needs_no_python(ledger: Ledger, job: Job, now_ns: int) -> bool:
+    """Whether machine code can advance a job now. If so, it has its lease."""
+    if not job.step:
+        return False
+    if job.leased_ns:
+        return job.residence.resident
+    return admits(ledger, job) and not lend(ledger, job, NO_ARENA, now_ns)
+
+
 def lend(ledger: Ledger, job: Job, offered: Arena, now_ns: int) -> Account:
     """Makes a job's lease what it needs now, or else gives the account that has no room.
 
@@ -72,6 +81,11 @@ def retire(ledger: Ledger, arena: Arena) -> bool:
     return True
 
 
+def suits(size: int, wanted: int) -> bool:
+    """A job is charged for all of its arena, so a far larger one will not do."""
+    return wanted <= size <= max(2 * wanted, SMALL_BYTES)
+
+
 def mark(account: Account, now_ns: int) -> None:
     """From now on `elders` counts down the leases that there are."""
     account.elders, account.marked_ns = account.leases, now_ns
@@ -90,9 +104,8 @@ def _has_room(account: Account, job: Job, arena_bytes: int) -> bool:
 
 
 def _find_idle(ledger: Ledger, nbytes: int) -> Arena:
-    """A job is charged for all of its arena, so a far larger one will not do."""
     arena = ledger.idle
-    while arena and not nbytes <= arena.size <= max(2 * nbytes, SMALL_BYTES):
+    while arena and not suits(arena.size, nbytes):
         arena = arena.next
     return arena
 

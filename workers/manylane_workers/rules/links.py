@@ -44,6 +44,15 @@ def pulled(top: Tenant, tenant: Tenant) -> Tenant:
     return top
 
 
+def after(tenant: Tenant, descends: bool) -> Tenant:
+    """The next on a tour of the heap, which may leave out all that lies below this one."""
+    if descends and (tenant.left or tenant.right):
+        return tenant.left if tenant.left else tenant.right
+    while tenant.parent and (tenant.parent.right is tenant or not tenant.parent.right):
+        tenant = tenant.parent
+    return tenant.parent.right if tenant.parent else NO_TENANT
+
+
 def _merged(first: Tenant, second: Tenant, parent: Tenant) -> Tenant:
     """A skew heap: swapping the children along the way keeps paths logarithmic, on average."""
     top = NO_TENANT

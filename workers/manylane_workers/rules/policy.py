@@ -10,7 +10,7 @@ Guarantees, among tenants that have work to run:
 - Priority orders the work within a tenant and buys no share. Work that waits behind a higher
   priority keeps `RESERVED_SHARE` of the tenant's time.
 - Within a priority, jobs start in order of arrival, at most `slots` are started at once, and
-  paused jobs go on before new ones start.
+  paused jobs go on before new ones start. Only those that join a convoy start early.
 """
 
 from __future__ import annotations
@@ -38,7 +38,11 @@ def add(policy: Policy, job: Job) -> None:
 
 
 def next_queue(policy: Policy) -> Queue:
-    best, queue = NO_QUEUE, policy.first.highest if policy.first else NO_QUEUE
+    return best_queue(policy.first) if policy.first else NO_QUEUE
+
+
+def best_queue(tenant: Tenant) -> Queue:
+    best, queue = NO_QUEUE, tenant.highest
     while queue:
         if queue.is_ready and (not best or _rank(queue) > _rank(best)):
             best = queue

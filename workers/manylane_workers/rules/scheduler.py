@@ -5,7 +5,8 @@ After any of these, `slots.dispatch` is due, and then the bells in `board.ringin
 
 from __future__ import annotations
 
-from manylane_workers.rules.ledger import SMALL_BYTES, admits, lend, take_back
+from manylane_workers.rules.convoys import gather, put_in_front
+from manylane_workers.rules.ledger import SMALL_BYTES, needs_no_python, take_back
 from manylane_workers.rules.orders import BORROW, JUMP
 from manylane_workers.rules.policy import add, charge, next_job, next_queue, remove, reserve, start
 from manylane_workers.rules.slots import (
@@ -29,7 +30,6 @@ from manylane_workers.rules.state import (
     FAILED,
     FINISHED,
     NEW,
-    NO_ARENA,
     NO_JOB,
     NO_SLOT,
     RUNNING,
@@ -65,13 +65,14 @@ def borrow(board: Board, job: Job, borrower: int, order: int, now_ns: int) -> Sl
         slot = board.spare
     elif order == JUMP or not slot or policy.ready_queues or job.queue.started >= policy.slots:
         return NO_SLOT
-    slot.is_native = _needs_no_python(board, job, now_ns)
+    slot.is_native = needs_no_python(board.ledger, job, now_ns)
     if not slot.is_native and (order != BORROW or slot is board.spare):
         return NO_SLOT
     if slot is not board.spare:
         board.asleep = slot.next_asleep
     slot.borrower = borrower
-    _begin_slice(board, slot, job, now_ns)
+    put_in_front(slot, job)
+    _begin_slice(board, slot, now_ns)
     return slot
 
 
@@ -88,8 +89,11 @@ def choose(board: Board, slot: Slot, now_ns: int) -> None:
         job = next_job(queue)
         if board.ringing and queue is not slot.last_queue and job.expected_ns >= SHORT_NS:
             give_way(board, TIMES_TO_GIVE_WAY)  # to the caller of the job that went ahead
-        slot.is_native = _needs_no_python(board, job, now_ns)
-        _begin_slice(board, slot, job, now_ns)
+        slot.is_native = needs_no_python(board.ledger, job, now_ns)
+        put_in_front(slot, job)
+        if slot.is_native and job.route:
+            gather(board, slot, now_ns)
+        _begin_slice(board, slot, now_ns)
     elif wants_help or slot.lingers:
         slot.state, slot.recruitments, slot.lane.pause = ASSISTING, board.recruitments, 0
         slot.lingers = False
@@ -97,27 +101,13 @@ def choose(board: Board, slot: Slot, now_ns: int) -> None:
         _put_to_sleep(board, slot)
 
 
-def end_slice(board: Board, slot: Slot, progress: int, now_ns: int) -> None:
-    job, slot.job = slot.job, NO_JOB
-    cpu_ns, job.unbilled_ns = job.unbilled_ns, 0
-    job.cpu_ns += cpu_ns
-    charge(board.policy, job.queue.tenant, cpu_ns, slot.contested)
-    reserve(job.queue, cpu_ns)
-    if progress != BLOCKED:
-        job.started_ns = job.started_ns or slot.began_ns
-        job.active_ns += now_ns - slot.began_ns
-    if not job.verdict and progress == BROKEN:
-        job.verdict = FAILED
-    elif not job.verdict and now_ns >= job.deadline_ns:
-        job.verdict = TIMED_OUT
-    slot.last_queue, slot.lingers = job.queue, job.crowded
-    if progress == FINISHED or job.verdict:
-        _end(board, job, not slot.borrower, now_ns)
-    elif progress == BLOCKED and not job.resumed:
-        job.state = WAITING
-    else:
-        job.expected_ns = max(job.expected_ns, job.cpu_ns, SHORT_NS)
-        add(board.policy, job)
+def end_slice(board: Board, slot: Slot, now_ns: int) -> None:
+    """Each of the slot's jobs has been given its `progress`."""
+    slot.last_queue, slot.lingers = slot.job.queue, slot.job.crowded
+    while slot.job:
+        job = slot.job
+        slot.job, job.follower = job.follower, NO_JOB
+        _settle(board, slot, job, now_ns)
     if slot.borrower:
         slot.borrower = 0
         if slot is not board.spare:
@@ -147,27 +137,46 @@ def collect(board: Board) -> Job:
     return board.collected
 
 
-def _needs_no_python(board: Board, job: Job, now_ns: int) -> bool:
-    if not job.step:
-        return False
-    if job.leased_ns:
-        return job.residence.resident
-    return admits(board.ledger, job) and not lend(board.ledger, job, NO_ARENA, now_ns)
-
-
-def _begin_slice(board: Board, slot: Slot, job: Job, now_ns: int) -> None:
-    start(board.policy, job)
-    job.state, job.slot, job.resumed = RUNNING, slot, False
-    slot.state, slot.job, slot.began_ns, slot.lane.pause = BUSY, job, now_ns, 0
-    slot.contested = is_contested(board, job.queue)
-    if slot.contested and job.started_ns:  # The rivalry has outlasted a slice.
-        end_long_slices(board, job.queue)
+def _begin_slice(board: Board, slot: Slot, now_ns: int) -> None:
+    leader, job, is_mixed = slot.job, slot.job, False
+    while job:
+        start(board.policy, job)
+        job.state, job.slot, job.resumed = RUNNING, slot, False
+        job.route = job.route and -now_ns  # A newcomer would be at other weights than these.
+        job.company = max(job.company, slot.members)
+        is_mixed |= job.queue is not leader.queue
+        job = job.follower
+    slot.state, slot.began_ns, slot.lane.pause = BUSY, now_ns, 0
+    slot.contested = is_mixed or is_contested(board, leader.queue)
+    if slot.contested and leader.started_ns:  # The rivalry has outlasted a slice.
+        end_long_slices(board, leader.queue)
     # Others count on a short job being short, so find out soon if it is not.
-    is_short = slot.contested or job.expected_ns < SHORT_NS
+    is_short = slot.contested or leader.expected_ns < SHORT_NS
     length_ns = board.slice_ns if is_short else board.long_slice_ns
-    slot.until_ns = min(now_ns + length_ns, job.deadline_ns)
-    if job.parallel and slot.is_native:
-        recruit(board, job)
+    slot.until_ns = min(now_ns + length_ns, slot.until_ns)
+    if leader.parallel and slot.is_native:
+        recruit(board, leader)
+
+
+def _settle(board: Board, slot: Slot, job: Job, now_ns: int) -> None:
+    cpu_ns, job.unbilled_ns = job.unbilled_ns, 0
+    job.cpu_ns += cpu_ns
+    charge(board.policy, job.queue.tenant, cpu_ns, slot.contested)
+    reserve(job.queue, cpu_ns)
+    if job.progress != BLOCKED:
+        job.started_ns = job.started_ns or slot.began_ns
+        job.active_ns += now_ns - slot.began_ns
+    if not job.verdict and job.progress == BROKEN:
+        job.verdict = FAILED
+    elif not job.verdict and now_ns >= job.deadline_ns:
+        job.verdict = TIMED_OUT
+    if job.progress == FINISHED or job.verdict:
+        _end(board, job, not slot.borrower, now_ns)
+    elif job.progress == BLOCKED and not job.resumed:
+        job.state = WAITING
+    else:
+        job.expected_ns = max(job.expected_ns, job.cpu_ns, SHORT_NS)
+        add(board.policy, job)
 
 
 def _put_to_sleep(board: Board, slot: Slot) -> None:

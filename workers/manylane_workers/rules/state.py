@@ -44,6 +44,10 @@ class Job(Record):
     bell: Bell
     unbilled_ns: int
     """CPU time that is charged with its next slice."""
+    route: int
+    """Jobs with the same one, unless it is zero, are about to read the same weights."""
+    burden_ns: int
+    """What a job with a route adds to a convoy's time, on a slow machine."""
 
     state: int
     is_started: bool
@@ -51,6 +55,12 @@ class Job(Record):
     slot: Slot
     next: Job
     previous: Job
+    follower: Job
+    """The next in its convoy, for this slice."""
+    progress: int
+    """How this slice has ended for it."""
+    company: int
+    """The size of the largest convoy that it was in."""
     arena: Arena
     extra_lent: int
     leased_ns: int
@@ -206,6 +216,9 @@ class Slot(Record):
     """Whether its job had rivals when it began this slice."""
     began_ns: int
     until_ns: int
+    members: int
+    burden_ns: int
+    """The size and the whole burden of the convoy that `job` leads."""
     last_queue: Queue
     lingers: bool
     recruitments: int

@@ -13,7 +13,7 @@ import numpy as np
 
 from manylane.backends.native.operands import CONSTANT, Buffer, Operand
 from manylane.errors import InternalError, ModelError
-from manylane.executable.layout import ARENA, KERNEL, MAX_ITEMS, OFFSET_BITS, TAPE_BASE
+from manylane.executable.layout import ARENA, KERNEL, MAX_ITEMS, OFFSET_BITS, TAPE_BASE, WEIGHT
 from manylane.graph import Array, DType
 from manylane.limits import MAX_PLAN_STEPS, MAX_RANK, MAX_TENSOR_BYTES
 from manylane.tracing import (
@@ -89,6 +89,8 @@ class Tape:
         self.faults: dict[int, str] = {}
         self.operations: dict[int, int] = {}
         self.traffic: defaultdict[int, list[int]] = defaultdict(list)
+        self.weights_read: defaultdict[int, list[int]] = defaultdict(list)
+        """The part of each layer's traffic that all runs have in common."""
         self._turns = 0
         self._kernels: dict[Kernel, Buffer] = {}
         self._constants: dict[Buffer, int] = {}
@@ -150,6 +152,7 @@ class Tape:
         self.operations[self.layer] = where(self.trace.mask, operations, earlier)
         if nbytes is not None:
             self.traffic[self.layer] = [where(self.trace.mask, nbytes, 0)]
+            self.weights_read.pop(self.layer, None)
 
     def _write_table(self, values: Sequence[Any], active: Any) -> int:
         """Gives where it starts."""
@@ -171,7 +174,10 @@ class Tape:
         elif isinstance(value, tuple | list):
             self.words[position] = _TAPE_START + 8 * self._write_table(value, active)
         elif isinstance(value, Operand):
-            self.traffic[self.layer].append(where(self.trace.mask, value.nbytes, 0))
+            nbytes = where(self.trace.mask, value.nbytes, 0)
+            self.traffic[self.layer].append(nbytes)
+            if all(place.buffer.storage == WEIGHT for place in value.places):
+                self.weights_read[self.layer].append(nbytes)
             for when, buffer, offset in value.places:
                 self._point(position, buffer, offset, where(when, active, 0))
         elif value is not None:

@@ -21,7 +21,16 @@ from manylane.backends.cpu.vectors.system import (
     thread_clock_ns,
     write_pipe,
 )
-from manylane.executable.layout import ASSISTED_NS, FAILED_RUN, FINISHED_RUN, OVERLAPPING_RUN
+from manylane.executable.layout import (
+    ARENA_START,
+    ASSISTED_NS,
+    ENDING,
+    FAILED_RUN,
+    FINISHED_RUN,
+    FOLLOWER,
+    OVERLAPPING_RUN,
+)
+from manylane_workers.rules.convoys import bill
 from manylane_workers.rules.ledger import lend, mark, retire, take_back
 from manylane_workers.rules.links import lead
 from manylane_workers.rules.orders import (
@@ -81,7 +90,7 @@ from manylane_workers.rules.state import (
 
 SPINS_BEFORE_SLEEPING = 100
 
-for _rules in ("links", "policy", "ledger", "slots", "scheduler"):
+for _rules in ("links", "policy", "ledger", "slots", "convoys", "scheduler"):
     for _, _rule in inspect.getmembers(sys.modules[f"manylane_workers.rules.{_rules}"]):
         if inspect.isfunction(_rule):
             inline(_rule)
@@ -105,9 +114,11 @@ def serve(order: int, board_address: int, subject: int, value: int) -> int:
 @inline
 def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
     sleeps = not has_task and progress == AWAKEN
+    if not (has_task or sleeps):
+        slot.job.progress = progress
     while True:
         if has_task:
-            progress = _run_task(slot)
+            _run_tasks(slot)
         elif sleeps and slot.bell.lock:
             acquire_lock(slot.bell.lock, 1)
         _lock(board)
@@ -115,8 +126,8 @@ def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
         if sleeps:
             slot.bell.rung = False
         if slot.job:
-            _note_stretch(slot, progress, now)
-            end_slice(board, slot, progress, now)
+            _note_stretch(slot, now)
+            end_slice(board, slot, now)
         leaves = borrowed or board.closed
         if not leaves:
             choose(board, slot, now)
@@ -131,26 +142,37 @@ def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
 
 
 @inline
-def _run_task(slot: Slot) -> int:
+def _run_tasks(slot: Slot) -> None:
     """The thread's own clock takes a system call to read, which a brief job would notice."""
-    job, lane = slot.job, address_of(slot.lane)
-    is_brief, arena = job.expected_ns < BRIEF_NS, job.arena.start if job.arena else 0
-    start = clock_ns() if is_brief else thread_clock_ns()
-    ending = call_routine(job.step, job.task, lane, arena, slot.until_ns)
+    job, lane, is_brief = slot.job, address_of(slot.lane), slot.job.expected_ns < BRIEF_NS
+    while job:
+        task = typed(job.task, np.int64)
+        task[ARENA_START] = job.arena.start if job.arena else 0
+        task[FOLLOWER] = job.follower.task if job.follower else 0
+        job = job.follower
+    job, start = slot.job, clock_ns() if is_brief else thread_clock_ns()
+    call_routine(job.step, job.task, lane, slot.until_ns)
     spent = min(clock_ns() - start, SHORT_NS) if is_brief else thread_clock_ns() - start
-    job.unbilled_ns += spent + typed(lane, np.int64)[ASSISTED_NS]
-    if ending == OVERLAPPING_RUN:
-        job.step = 0  # Python sees to it.
-    return FINISHED if ending == FINISHED_RUN else BROKEN if ending == FAILED_RUN else PAUSED
+    bill(slot, spent + typed(lane, np.int64)[ASSISTED_NS])
+    while job:
+        ending = typed(job.task, np.int64)[ENDING]
+        if ending == OVERLAPPING_RUN:
+            job.step = 0  # Python sees to it.
+        job.progress = (
+            FINISHED if ending == FINISHED_RUN else BROKEN if ending == FAILED_RUN else PAUSED
+        )
+        job = job.follower
 
 
 @inline
-def _note_stretch(slot: Slot, progress: int, now: int) -> None:
+def _note_stretch(slot: Slot, now: int) -> None:
     job = slot.job
-    if job.stretches and job.slices < MAX_STRETCHES and progress != BLOCKED:
-        row = typed(job.stretches, np.int64) + 3 * job.slices
-        row[0], row[1], row[2] = slot.index, slot.began_ns, now
-        job.slices += 1
+    while job:
+        if job.stretches and job.slices < MAX_STRETCHES and job.progress != BLOCKED:
+            row = typed(job.stretches, np.int64) + 3 * job.slices
+            row[0], row[1], row[2] = slot.index, slot.began_ns, now
+            job.slices += 1
+        job = job.follower
 
 
 @inline

@@ -7,6 +7,10 @@ state of a paused run is one word.
 Each lap of each step is a *turn*, and whoever completes the last item of one opens the next. Even
 lanes take items from the front of a step and odd lanes from the back, so that with two threads
 each tends to read the rows that it wrote in the step before.
+
+The tasks of a convoy have a seat each. A thread always serves the seat that is furthest behind, so
+it does the same item for one after another while that item's weights are in its cache. No kernel
+knows of this, which is why a run's bits do not depend on its company.
 """
 
 import numpy as np
@@ -24,6 +28,7 @@ from manylane.backends.cpu.vectors.system import (
 )
 from manylane.executable.layout import (
     ARENA_BASE,
+    ARENA_START,
     ARRAY_COUNT,
     ARRAY_DATA_WORD,
     ARRAYS,
@@ -32,6 +37,7 @@ from manylane.executable.layout import (
     CLAIM,
     CONTROL_BYTES,
     CREW_SIZE,
+    ENDING,
     FAILED_RUN,
     FAILED_STATUS,
     FAILED_STEP,
@@ -39,6 +45,7 @@ from manylane.executable.layout import (
     FINISHED_RUN,
     FIRST_ARRAY_BASE,
     FIRST_STEP,
+    FOLLOWER,
     GIVE_WAY,
     GUESTS,
     INDEX,
@@ -53,6 +60,9 @@ from manylane.executable.layout import (
     PAUSE,
     PAUSED_RUN,
     RESUME,
+    SEAT_COUNT,
+    SEAT_WORDS,
+    SEATS,
     SHARED,
     STATUS,
     STEP,
@@ -67,22 +77,22 @@ from manylane.executable.layout import (
     TAPE,
     TAPE_BASE,
     TIMES,
+    WALKING,
 )
 
 TURN_SHIFT = 2 * ITEM_BITS
 SPINS_BEFORE_YIELDING = 500  # some 10 to 20 microseconds
 LINGER_NS = 200_000
 ITEMS_PER_CLOCK_READ = 4
+FAR_AHEAD = (1 << 63) - 1
 
 
 @routine
-def advance(task: Ints, lane: Ints, arena: int, until_ns: int) -> int:
-    """Takes up a task where it was left, and says how this stretch of it ended."""
-    _begin(task, lane, arena)
+def advance(task: Ints, lane: Ints, until_ns: int) -> int:
+    """Takes up a task and its followers where they were left. Gives the first one's `ENDING`."""
+    _open(task, lane)
     done = waits = 0
-    while _step(lane)[STEP_LAPS]:
-        if atomic_read(lane + STATUS) or atomic_read(lane + PAUSE):
-            break
+    while atomic_read(lane + WALKING) and not atomic_read(lane + PAUSE):
         _give_way(lane)
         if _run_one_item(lane, lane, 1):
             done, waits = done + 1, 0
@@ -90,7 +100,8 @@ def advance(task: Ints, lane: Ints, arena: int, until_ns: int) -> int:
                 break
         else:
             waits = _wait(waits)
-    return _end(task, lane)
+    _close(task, lane)
+    return task[ENDING]
 
 
 @routine
@@ -114,39 +125,61 @@ def _data(array: int) -> int:
 
 
 @inline
-def _begin(task: Ints, lane: Ints, arena: int) -> None:
-    bases, position = lane + BASES, task[RESUME]
-    bases[TAPE_BASE], bases[ARENA_BASE] = task[TAPE], arena
+def _seat(lane: Ints, number: int) -> Ints:
+    return lane + (SEATS + number * SEAT_WORDS)
+
+
+@inline
+def _open(first: Ints, lane: Ints) -> None:
+    task, count, walking = first, 0, 0
+    while address(task):
+        _take_seat(task, _seat(lane, count))
+        walking += _step(_seat(lane, count))[STEP_LAPS] > 0
+        task, count = typed(task[FOLLOWER], np.int64), count + 1
+    lane[SEAT_COUNT], lane[WALKING], lane[ASSISTED_NS] = count, walking, 0
+    atomic_write(lane + OPEN, first[SHARED])
+
+
+@inline
+def _close(first: Ints, lane: Ints) -> None:
+    # A guest signs in and then reads OPEN; the owner clears OPEN and then reads the guest count.
+    # So either the guest sees the run closed, or the owner sees the guest.
+    atomic_add(lane + OPEN, -first[SHARED])
+    task, waits = first, 0
+    while atomic_read(lane + GUESTS):
+        waits = _wait(waits)
+    for number in range(lane[SEAT_COUNT]):
+        task[ENDING] = _leave_seat(task, _seat(lane, number))
+        task = typed(task[FOLLOWER], np.int64)
+
+
+@inline
+def _take_seat(task: Ints, seat: Ints) -> None:
+    bases, position = seat + BASES, task[RESUME]
+    bases[TAPE_BASE], bases[ARENA_BASE] = task[TAPE], task[ARENA_START]
     for slot in range(task[ARRAY_COUNT]):
         bases[FIRST_ARRAY_BASE + slot] = _data(task[ARRAYS + slot])
     step = typed(task[FIRST_STEP], np.int64)
     while step[STEP_LAPS] and step[STEP_TURN] + step[STEP_LAPS] <= position >> TURN_SHIFT:
         step += STEP_WORDS
-    lane[CLAIM], lane[STEP] = position, address(step)
-    lane[FINISHED] = (position >> ITEM_BITS & MAX_ITEMS) + (position & MAX_ITEMS)
-    lane[STATUS] = lane[ASSISTED_NS] = lane[LAYER_TIMES] = 0
+    seat[CLAIM], seat[STEP] = position, address(step)
+    seat[FINISHED] = (position >> ITEM_BITS & MAX_ITEMS) + (position & MAX_ITEMS)
+    seat[STATUS] = seat[LAYER_TIMES] = 0
     if task[TIMES]:
-        lane[LAYER_TIMES], lane[MARK_NS] = _data(task[TIMES]), clock_ns()
-    atomic_write(lane + OPEN, task[SHARED])
+        seat[LAYER_TIMES], seat[MARK_NS] = _data(task[TIMES]), clock_ns()
 
 
 @inline
-def _end(task: Ints, lane: Ints) -> int:
-    # A guest signs in and then reads OPEN; the owner clears OPEN and then reads the guest count.
-    # So either the guest sees the run closed, or the owner sees the guest.
-    atomic_add(lane + OPEN, -task[SHARED])
-    waits = 0
-    while atomic_read(lane + GUESTS):
-        waits = _wait(waits)
-    step = _step(lane)
+def _leave_seat(task: Ints, seat: Ints) -> int:
+    step = _step(seat)
     if not step[STEP_LAPS]:
         return FINISHED_RUN
-    _charge(lane, step)
-    task[RESUME] = lane[CLAIM]
-    task[FAILED_STEP], task[FAILED_STATUS] = step[STEP_NUMBER], lane[STATUS]
-    if lane[STATUS] == OVERLAPS:
+    _charge(seat, step)
+    task[RESUME] = seat[CLAIM]
+    task[FAILED_STEP], task[FAILED_STATUS] = step[STEP_NUMBER], seat[STATUS]
+    if seat[STATUS] == OVERLAPS:
         return OVERLAPPING_RUN
-    return FAILED_RUN if lane[STATUS] else PAUSED_RUN
+    return FAILED_RUN if seat[STATUS] else PAUSED_RUN
 
 
 @inline
@@ -154,58 +187,80 @@ def _visit(host: Ints, lane: Ints) -> None:
     atomic_add(host + GUESTS, 1)
     start, waits = clock_ns(), 0
     if atomic_read(host + OPEN):
+        # A lone task's step of one item is left to the owner, whose cache holds its input.
+        least_items = 2 if host[SEAT_COUNT] == 1 else 1
         while atomic_read(host + OPEN) and not atomic_read(lane + PAUSE):
             _give_way(lane)
-            # A step of one item is left to the owner, whose cache holds its input.
-            waits = 0 if _run_one_item(host, lane, 2) else _wait(waits)
+            waits = 0 if _run_one_item(host, lane, least_items) else _wait(waits)
         atomic_add(host + ASSISTED_NS, clock_ns() - start)
     atomic_add(host + GUESTS, -1)
 
 
 @inline
+def _furthest_behind(host: Ints, from_back: int) -> Ints:
+    """Among the seats that have an item ready, and as seen from one end of their steps."""
+    best, least = _seat(host, 0), FAR_AHEAD
+    for number in range(host[SEAT_COUNT]):
+        seat = _seat(host, number)
+        claim = atomic_read(seat + CLAIM)
+        step, front, back = _step(seat), claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
+        lap, items = (claim >> TURN_SHIFT) - step[STEP_TURN], step[STEP_ITEMS]
+        if 0 <= lap < step[STEP_LAPS] and front + back < items and not seat[STATUS]:
+            part = ((back if from_back else front) << ITEM_BITS) // items
+            place = (step[STEP_NUMBER] << TURN_SHIFT) + (lap << ITEM_BITS) + part
+            if place < least:
+                best, least = seat, place
+    return best
+
+
+@inline
 def _run_one_item(host: Ints, lane: Ints, least_items: int) -> bool:
     """False if no item is ready. An item that fails never completes, so no later step starts."""
-    claim = atomic_read(host + CLAIM)
-    step, turn = _step(host), claim >> TURN_SHIFT
+    from_back = lane[INDEX] & 1
+    seat = _seat(host, 0) if host[SEAT_COUNT] == 1 else _furthest_behind(host, from_back)
+    claim = atomic_read(seat + CLAIM)
+    step, turn = _step(seat), claim >> TURN_SHIFT
     lap = turn - step[STEP_TURN]
     # STEP moves on before CLAIM does, so a step that is not this turn's is a later one.
-    if not 0 <= lap < step[STEP_LAPS]:
+    if not 0 <= lap < step[STEP_LAPS] or atomic_read(seat + STATUS):
         return False
     items, front, back = step[STEP_ITEMS], claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
     if front + back == items or items < least_items:
         return False
-    from_back = lane[INDEX] & 1
-    if not compare_and_swap(host + CLAIM, claim, claim + (1 if from_back else 1 << ITEM_BITS)):
+    if not compare_and_swap(seat + CLAIM, claim, claim + (1 if from_back else 1 << ITEM_BITS)):
         return False
     status = call_routine(
         step[STEP_KERNEL],
-        host[BASES + TAPE_BASE] + step[STEP_PARAMETERS],
-        address(host + BASES),
+        seat[BASES + TAPE_BASE] + step[STEP_PARAMETERS],
+        address(seat + BASES),
         address(lane) + CONTROL_BYTES,
         lap << ITEM_BITS | (items - 1 - back if from_back else front),
     )
     if status:
-        atomic_write(host + STATUS, status)
-    elif atomic_add(host + FINISHED, 1) == items - 1:
-        host[FINISHED] = 0
-        _charge(host, step)
+        if compare_and_swap(seat + STATUS, 0, status):
+            atomic_add(host + WALKING, -1)
+    elif atomic_add(seat + FINISHED, 1) == items - 1:
+        seat[FINISHED] = 0
+        _charge(seat, step)
         if lap + 1 == step[STEP_LAPS]:
-            atomic_write(host + STEP, address(step + STEP_WORDS))
-        atomic_write(host + CLAIM, turn + 1 << TURN_SHIFT)
+            atomic_write(seat + STEP, address(step + STEP_WORDS))
+            if not step[STEP_WORDS + STEP_LAPS]:
+                atomic_add(host + WALKING, -1)
+        atomic_write(seat + CLAIM, turn + 1 << TURN_SHIFT)
     return True
 
 
 @inline
-def _step(host: Ints) -> Ints:
-    return typed(atomic_read(host + STEP), np.int64)
+def _step(seat: Ints) -> Ints:
+    return typed(atomic_read(seat + STEP), np.int64)
 
 
 @inline
-def _charge(host: Ints, step: Ints) -> None:
-    if host[LAYER_TIMES]:
+def _charge(seat: Ints, step: Ints) -> None:
+    if seat[LAYER_TIMES]:
         now = clock_ns()
-        typed(host[LAYER_TIMES], np.int64)[step[STEP_LAYER]] += now - host[MARK_NS]
-        host[MARK_NS] = now
+        typed(seat[LAYER_TIMES], np.int64)[step[STEP_LAYER]] += now - seat[MARK_NS]
+        seat[MARK_NS] = now
 
 
 @inline
