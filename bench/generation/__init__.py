@@ -1,0 +1,1 @@
+"""Scenarios for language models and streams. See `python -m bench.generation --help`."""
