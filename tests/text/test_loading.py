@@ -112,6 +112,7 @@ def test_every_file_may_name_an_end(runtime, tmp_path, place):
     [
         {"genai_config": {"model": {"context_length": 9}}},
         {"config": {"n_positions": 9}},
+        {"config": {"max_position_embeddings": -1, "n_positions": 1e30, "n_ctx": 9.0}},
         {"config": {"text_config": {"max_position_embeddings": 9}}},
         {"config": None, "tokenizer_config": {"model_max_length": 9}},
     ],
@@ -132,6 +133,8 @@ def test_every_file_may_give_the_context(runtime, tmp_path, settings):
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("config.json", b'{"a": ', "config.json in .* cannot be read"),
         ("config.json", b'{"a": "\xe9"}', "config.json in .* not UTF-8"),
+        ("config.json", b'{"n_ctx": "512"}', "n_ctx of config.json .* whole number, not '512'"),
+        ("config.json", b'{"n_ctx": NaN}', "n_ctx of config.json .* whole number, not nan"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("config.json", json.dumps({"is_encoder_decoder": True}).encode(), "a decoder alone"),
         ("generation_config.json", b'{"eos_token_id": "2"}', "eos_token_id of generation_config"),

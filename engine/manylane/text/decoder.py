@@ -16,7 +16,13 @@ from manylane.text.tokenizer import Tokenizer
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 _CACHE_KEYS = {"past_key_names", "past_value_names"}
 _MOST_LAYERS = 10_000
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_CONTEXT_KEYS = {
+    "genai_config.json": ["context_length"],
+    "config.json": ["max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx"],
+    "tokenizer_config.json": ["model_max_length"],
+}
+_LONGEST_CONTEXT = 1 << 32
+"""transformers writes 10**30, or -1, for a model that has no limit."""
 
 
 class DecoderFiles:
@@ -39,9 +45,9 @@ class DecoderFiles:
                 "and Generator runs models that are a decoder alone"
             )
         self.end_ids = _end_ids(folder, configs) | self._end_of_tokenizer()
-        lengths = [genai.get("context_length"), *map(configs["config.json"].get, _CONTEXT_KEYS)]
-        stated = (each for each in lengths if type(each) is int and each > 0)
-        self.context = next(stated, self.tokenizer.max_length)
+        self.context = _context(
+            folder, configs | {"tokenizer_config.json": self.tokenizer.settings}
+        )
         """The most tokens of a prompt and its answer together, if the folder tells."""
         decoder = _section(genai, "decoder")
         self.cache_shapes, named = _cache_shapes(decoder), decoder.get("filename")
@@ -118,6 +124,20 @@ def _cache_shapes(decoder: dict[str, Any]) -> dict[str, tuple[int | None, ...]]:
         for layer in range(min(layers, _MOST_LAYERS))
         for pattern in patterns.values()
     }
+
+
+def _context(folder: Folder, configs: dict[str, dict[str, Any]]) -> int | None:
+    for name, keys in _CONTEXT_KEYS.items():
+        for key in keys:
+            if (value := configs[name].get(key)) is None:
+                continue
+            if type(value) not in (int, float) or value % 1:
+                raise ModelError(
+                    f"the {key} of {folder.label(name)} must be a whole number, not {value!r}"
+                )
+            if 0 < value < _LONGEST_CONTEXT:
+                return int(value)
+    return None
 
 
 def _end_ids(folder: Folder, configs: dict[str, dict[str, Any]]) -> frozenset[int]:

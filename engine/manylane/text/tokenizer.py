@@ -13,8 +13,6 @@ from manylane.text.folder import Folder
 _FILE = "tokenizer.json"
 _SCRATCH_PER_CHARACTER = 8
 """About how many bytes parsing the file takes, and frees again."""
-_LONGEST_LIMIT = 1 << 32
-"""transformers writes 10**30 for a model that has no limit."""
 
 
 class Tokenizer:
@@ -30,8 +28,6 @@ class Tokenizer:
         trim_heap(_SCRATCH_PER_CHARACTER * len(text))
         self.settings = folder.settings("tokenizer_config.json")
         self.size = self._compiled.get_vocab_size()
-        limit = self.settings.get("model_max_length")
-        self.max_length = limit if type(limit) is int and 0 < limit < _LONGEST_LIMIT else None
         named = folder.settings("special_tokens_map.json") | {
             role: token for role, token in self.settings.items() if token is not None
         }
