@@ -56,9 +56,12 @@ def split_heads(emit: Emitter, x: Tensor, heads: int | None) -> Tensor:
 
 
 def merge_heads(emit: Emitter, x: Tensor) -> Tensor:
-    hidden = emit("Mul", emit("Shape", x, start=1, end=2), emit("Shape", x, start=3))
-    target = emit("Concat", [0, 0], hidden, axis=0)
-    return emit("Reshape", emit("Transpose", x, perm=_SWAP_HEADS), target)
+    return _flatten_heads(emit, emit("Transpose", x, perm=_SWAP_HEADS))
+
+
+def _flatten_heads(emit: Emitter, x: Tensor) -> Tensor:
+    hidden = emit("Mul", emit("Shape", x, start=2, end=3), emit("Shape", x, start=3))
+    return emit("Reshape", x, emit("Concat", [0, 0], hidden, axis=0))
 
 
 def after(emit: Emitter, past: Tensor | None, new: Tensor) -> Tensor:
@@ -72,18 +75,18 @@ def provably_equal(a: Tensor, a_axis: int, b: Tensor, b_axis: int) -> bool:
 
 
 def per_head_product(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, where neighbouring heads of `a` may share a head of `b`, which is not copied."""
+    """a @ b, where neighbouring heads of `a` may share a head of `b`."""
     if provably_equal(a, 1, b, 1):
         return emit("MatMul", a, b)
     if a.shape is not None and b.shape is not None:
         heads, shared = (expect_rank(x, "an input", 4)[1] for x in (a, b))
         divide_evenly(heads, shared, "the query heads")
-    group = emit("Div", emit("Shape", a, start=1, end=2), emit("Shape", b, start=1, end=2))
-    rows = emit("Mul", group, emit("Shape", a, start=2, end=3))
-    stacked = emit("Concat", emit("Shape", b, end=2), rows, emit("Shape", a, start=3), axis=0)
-    product = emit("MatMul", emit("Reshape", a, stacked, allowzero=1), b)
-    apart = emit("Concat", emit("Shape", a, end=3), emit("Shape", b, start=3), axis=0)
-    return emit("Reshape", product, apart, allowzero=1)
+    # Heads are repeated as exporters do it, so a backend that reads past that serves both.
+    count = emit("Shape", a, start=1, end=2)
+    group = emit("Div", count, emit("Shape", b, start=1, end=2))
+    copies = emit("Expand", emit("Unsqueeze", b, [2]), emit("Concat", group, [1, 1], axis=0))
+    target = emit("Concat", emit("Shape", b, end=1), count, emit("Shape", b, start=2), axis=0)
+    return emit("MatMul", a, emit("Reshape", copies, target, allowzero=1))
 
 
 def score(
@@ -107,10 +110,12 @@ def score(
         raw = emit("Mul", per_head_product(emit, query, keys), emit.cast(factor, query.dtype))
     capped = emit.scale(emit("Tanh", emit("Div", raw, softcap)), softcap) if softcap else raw
     # The biases are summed first, since they are smaller than the scores.
+    return Scores(raw, capped, emit.plus(capped, _total(emit, biases)))
+
+
+def _total(emit: Emitter, biases: Sequence[Tensor | None]) -> Tensor | None:
     given = [bias for bias in biases if bias is not None]
-    return Scores(
-        raw, capped, emit.plus(capped, functools.reduce(emit.plus, given) if given else None)
-    )
+    return functools.reduce(emit.plus, given) if given else None
 
 
 def as_bias(emit: Emitter, allowed: Tensor, dtype: DType, penalty: float = -math.inf) -> Tensor:
@@ -172,14 +177,19 @@ def attention(
     right = 0 if is_causal else right_window_size
     biases.append(band_bias(emit, query, key, offset, left_window_size, right))
 
-    scores = score(emit, query, key, biases, scale, softcap)
+    bias = _total(emit, biases)
+    scores = score(emit, query, key, [bias], scale, softcap)
     precision = dtype if softmax_precision is None else softmax_precision
     weights = emit.cast(emit("Softmax", emit.cast(scores.biased, precision)), dtype)
-    if mask is not None or lengths is not None or left_window_size >= 0:
-        blind = emit("Equal", emit("ReduceMax", scores.biased, [-1]), -math.inf)
-        weights = emit("Where", blind, 0.0, weights)
     y = per_head_product(emit, emit.cast(weights, value.dtype), value)
-    y = emit.cast(merge_heads(emit, y) if packed else y, dtype)
+    y = emit("Transpose", y, perm=_SWAP_HEADS) if packed else y
+    if bias is not None and (mask is not None or lengths is not None or left_window_size >= 0):
+        # A query that sees no key gives zeros. They are put in last, to leave the products alone.
+        peaks = emit("ReduceMax", emit("Expand", bias, [1, 1, 1, 1]), [-1])
+        blind = emit("Equal", peaks, -math.inf)
+        weights = emit("Where", blind, 0.0, weights)
+        y = emit("Where", emit("Transpose", blind, perm=_SWAP_HEADS) if packed else blind, 0.0, y)
+    y = emit.cast(_flatten_heads(emit, y) if packed else y, dtype)
     return y, key, value, (*scores, weights)[qk_matmul_output_mode]
 
 

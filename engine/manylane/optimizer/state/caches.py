@@ -6,11 +6,12 @@ graph's meaning, and attention reads through them.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from manylane.graph import Graph, Layer, Links, Shape, Tensor
+from manylane.graph import Graph, Layer, Links, Shape, Tensor, subgraphs
 from manylane.operators import make_layer
 from manylane.optimizer.axes import axis_of, inverse
 from manylane.optimizer.cleanup import clean_up, transposed
@@ -21,11 +22,14 @@ _GROUPED = "com.microsoft.GroupQueryAttention"
 
 
 class Cache(NamedTuple):
-    """`writer` makes `present` by adding to `past`, along `axis`, something like `addition`."""
+    """`writer` makes `present` by adding to `past`, along `axis`, something like `addition`.
+
+    An `If` does that in one of its branches. In a branch that does not, there is no writer.
+    """
 
     past: Tensor
     present: Tensor
-    writer: Layer
+    writer: Layer | None
     axis: int
     addition: Shape
 
@@ -35,9 +39,15 @@ class Cache(NamedTuple):
 
 
 def find_cache(past: Tensor, present: Tensor, links: Links) -> Cache | None:
-    writer = links.producer(present, "Concat", _GROUPED)
+    writer = links.producer(present, "Concat", "If", _GROUPED)
     if writer is None or past not in writer.inputs:
         return None
+    if writer.op == "If":
+        if present.shape is None or past is writer.inputs[0]:
+            return None
+        inner = [_in_branch(past, present, writer, each) for each in subgraphs(writer).values()]
+        found = next((cache for cache in inner if cache.writer), None)
+        return found and Cache(past, present, writer, found.axis, found.addition)
     if writer.op == "Concat":
         addition = writer.operands[-1].shape
         if writer.inputs[0] is not past or addition is None or writer.inputs[-1] is past:
@@ -49,6 +59,13 @@ def find_cache(past: Tensor, present: Tensor, links: Links) -> Cache | None:
         return None
     depth = query.dims[-1] // (heads if writer.input(1) else heads + 2 * shared)
     return Cache(past, present, writer, 2, (query.dims[0], shared, query.dims[1], depth))
+
+
+def _in_branch(past: Tensor, present: Tensor, choice: Layer, branch: Graph) -> Cache:
+    past = branch.inputs[choice.inputs.index(past) - 1]
+    present = branch.outputs[choice.outputs.index(present)]
+    found = find_cache(past, present, Links(branch.layers, branch.outputs))
+    return found or Cache(past, present, None, 0, ())
 
 
 def turn_caches(graph: Graph, caches: Sequence[Cache]) -> None:
@@ -63,17 +80,36 @@ def turn_caches(graph: Graph, caches: Sequence[Cache]) -> None:
         before.outputs, after.output.name = [past], cache.present.name
         graph.outputs[graph.outputs.index(cache.present)] = after.output
         graph.layers = [before, *graph.layers, after]
-    joins = {cache.writer: cache for cache in caches if cache.writer.op == "Concat"}
+    written = defaultdict[Layer | None, list[Cache]](list)
+    for cache in caches:
+        written[cache.writer].append(cache)
 
     def change(rewriter: Rewriter, layer: Layer) -> Replacement:
         if layer.op == "Dimensions" and layer.output.symbolic is not None:
             return dimensions(rewriter, layer.output.symbolic, layer.output.dtype)
-        if cache := joins.get(layer):
+        if layer.op == "If" and layer in written:
+            return _turn_branches(rewriter, layer, written[layer])
+        if layer.op == "Concat" and layer in written:
+            cache = written[layer][0]
             parts = [transposed(rewriter, part, cache.order) for part in layer.operands]
+            axis = cache.order.index(axis_of(layer))
             return transposed(
-                rewriter, rewriter.add("Concat", *parts, axis=0), inverse(cache.order)
+                rewriter, rewriter.add("Concat", *parts, axis=axis), inverse(cache.order)
             )
         return None
 
     Rewriter(graph).sweep(change)
     clean_up(graph)
+
+
+def _turn_branches(rewriter: Rewriter, choice: Layer, caches: Sequence[Cache]) -> list[Tensor]:
+    for branch in subgraphs(choice).values():
+        inner = [_in_branch(cache.past, cache.present, choice, branch) for cache in caches]
+        pairs = zip(inner, caches, strict=True)
+        turn_caches(branch, [ours._replace(axis=theirs.axis) for ours, theirs in pairs])
+    taken = {cache.past: transposed(rewriter, cache.past, cache.order) for cache in caches}
+    results = [*rewriter.copy(choice, [taken.get(x, x) for x in choice.operands])]
+    for cache in caches:
+        slot = choice.outputs.index(cache.present)
+        results[slot] = transposed(rewriter, results[slot], inverse(cache.order))
+    return results

@@ -3,99 +3,154 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from manylane.backends.cpu.ops.attention.lowering import Attention, Order
+from manylane.backends.cpu.ops.attention.matching import keeps_last, needed_only_by, untransposed
 from manylane.backends.cpu.workload import FLOAT
 from manylane.backends.native.workload import Fusion
-from manylane.graph import Layer, Links, Tensor
+from manylane.graph import Dim, Layer, Links, Tensor
+from manylane.operators.traits import RESHAPES
+
+_HEADS = 1
 
 
-@dataclass
-class _Match:
-    """The layers found so far, last first, and the product of the constant factors among them."""
+class _View(NamedTuple):
+    """An operand of a product: `x`, with its axes in this `order`, times `scale`."""
 
-    links: Links
-    part: list[Layer] = field(default_factory=list)
+    x: Tensor
+    order: Order
     scale: float = 1.0
 
-    def take(self, tensor: Tensor, *ops: str) -> Layer | None:
-        """The producer of a tensor that nothing else needs."""
-        return self.links.producer(tensor, *ops) if self.links.sole_consumer(tensor) else None
+    @property
+    def heads(self) -> Dim:
+        return self.x.dims[self.order[_HEADS]]
 
-    def unscaled(self, tensor: Tensor) -> Tensor:
-        while layer := self.take(tensor, "Mul", "Div"):
-            x, factor = layer.operands
-            if layer.op == "Mul" and x.value is not None:
-                x, factor = factor, x
-            if factor.value is None or factor.size != 1 or x.shape != tensor.shape:
-                break
-            if not 0 < abs(value := float(factor.value.item())) < math.inf:
-                break
-            self.scale *= value if layer.op == "Mul" else 1 / value
-            self.part.append(layer)
-            tensor = x
-        return tensor
 
-    def untransposed(self, tensor: Tensor, *, any_order: bool) -> tuple[Tensor, Order]:
-        layer = self.take(tensor, "Transpose")
-        if layer and (any_order or _keeps_last(layer)) and layer.attributes["perm"]:
-            self.part.append(layer)
-            return layer.operand(0), tuple(layer.attributes["perm"])
-        return tensor, tuple(range(tensor.rank))
+class _Scores(NamedTuple):
+    """`softcap * tanh(product * scale / softcap)`, or without a cap `product * scale`."""
+
+    product: Layer
+    scale: float
+    softcap: float
 
 
 def fuse_attention(softmax: Layer, links: Links) -> Fusion | None:
     rank = len(softmax.output.shape or ())
     if softmax.op != "Softmax" or softmax.output.dtype != FLOAT or not 2 <= rank <= 4:
         return None
-    weights, guard = _without_nans(softmax.output, links)
+    weights = _without_nans(softmax.output, links)
     mix = links.sole_consumer(weights, "MatMul")
     if softmax.attributes["axis"] % rank != rank - 1 or not mix or mix.inputs[1] is weights:
         return None
-    add = _Match(links).take(softmax.operand(0), "Add")
-    for scores, mask in (add.operands, add.operands[::-1]) if add else [(softmax.operand(0), None)]:
-        match = _Match(links, [mix, *guard[::-1], softmax, *filter(None, [add])])
-        product = match.take(match.unscaled(scores), "MatMul")
-        operands = [*product.operands, mix.operand(1)] if product else []
-        if product and mask is not scores and all(len(x.shape or ()) == rank for x in operands):
-            match.part.append(product)
-            return _fusion(match, operands, mask, bool(guard))
+    if mix.output.shape is None or mix.output.exact:
+        return None
+    add = _private(softmax.operand(0), links, "Add")
+    for tensor, mask in (add.operands, add.operands[::-1]) if add else [(softmax.operand(0), None)]:
+        scores = _scores(tensor, links)
+        operands = [*scores.product.operands, mix.operand(1)] if scores else []
+        if scores and mask is not tensor and all(len(x.shape or ()) == rank for x in operands):
+            is_plain = len(set(operands)) == 3
+            zero_nans = weights is not softmax.output
+            return _fusion(scores, mask, mix, zero_nans, links) if is_plain else None
     return None
 
 
 def _fusion(
-    match: _Match, operands: list[Tensor], mask: Tensor | None, zero_nans: bool
-) -> Fusion | None:
-    y = match.part[0].output
-    if len(set(operands)) < 3 or y.shape is None or y.exact:
+    scores: _Scores, mask: Tensor | None, mix: Layer, zero_nans: bool, links: Links
+) -> Fusion:
+    plain = tuple(range(mix.output.rank))
+    q, k, v = (_View(x, plain) for x in (*scores.product.operands, mix.operand(1)))
+    is_even = q.heads == k.heads == v.heads
+    q = _earliest(q, links, any_order=False)
+    k, v = _earliest(k, links), _earliest(v, links, any_scale=False)
+    keys, values, is_grouped = _unrepeated(k, links), _unrepeated(v, links), False
+    if is_even and keys and values and keys.heads == values.heads:
+        k, v, is_grouped = _earliest(keys, links), _earliest(values, links, any_scale=False), True
+    last, y_order = mix, plain
+    merge = links.sole_consumer(mix.output, "Transpose")
+    if merge and keeps_last(merge.attributes["perm"]):
+        last, y_order = merge, tuple(merge.attributes["perm"])
+    attributes = {
+        "scale": scores.scale * q.scale * k.scale,
+        "softcap": scores.softcap,
+        "orders": (q.order, k.order, v.order, y_order),
+        "grouped": is_grouped,
+        "zero_nans": zero_nans,
+    }
+    inputs = [q.x, k.x, v.x, mask]
+    part = needed_only_by(last, inputs, links)
+    return Fusion(part, "Attention", inputs, [last.output], attributes, Attention)
+
+
+def _scores(tensor: Tensor, links: Links) -> _Scores | None:
+    tensor, scale = _unscaled(tensor, links)
+    softcap = 0.0
+    if tanh := _private(tensor, links, "Tanh"):
+        tensor, inner = _unscaled(tanh.operand(0), links)
+        scale, softcap = scale * inner, abs(scale)
+    product = _private(tensor, links, "MatMul")
+    return _Scores(product, scale, softcap) if product else None
+
+
+def _private(tensor: Tensor, links: Links, *ops: str) -> Layer | None:
+    """The producer of a tensor that nothing else needs."""
+    return links.producer(tensor, *ops) if links.sole_consumer(tensor) else None
+
+
+def _unscaled(tensor: Tensor, links: Links) -> tuple[Tensor, float]:
+    """What constant factors were applied to, and their product."""
+    scale = 1.0
+    while layer := _private(tensor, links, "Mul", "Div"):
+        x, factor = layer.operands
+        if layer.op == "Mul" and x.value is not None:
+            x, factor = factor, x
+        if factor.value is None or factor.size != 1 or x.shape != tensor.shape:
+            break
+        if not 0 < abs(value := float(factor.value.item())) < math.inf:
+            break
+        tensor, scale = x, scale * (value if layer.op == "Mul" else 1 / value)
+    return tensor, scale
+
+
+def _earliest(
+    view: _View, links: Links, *, any_order: bool = True, any_scale: bool = True
+) -> _View:
+    """The same operand, from before its transposes and scales."""
+    while True:
+        x, scale = _unscaled(view.x, links) if any_scale else (view.x, 1.0)
+        x, order = untransposed(x, view.order, links, any_order=any_order)
+        if x is view.x:
+            return view
+        view = _View(x, order, view.scale * scale)
+
+
+def _unrepeated(view: _View, links: Links) -> _View | None:
+    """What had each head repeated: given a new axis, which was filled and merged with the heads."""
+    merge = links.producer(view.x, RESHAPES)
+    fill = links.feeder(merge, "Expand", "Tile")
+    unsqueeze = links.feeder(fill, RESHAPES)
+    if not fill or not unsqueeze or len(view.order) != 4:
         return None
-    q, q_order = match.untransposed(match.unscaled(operands[0]), any_order=False)
-    k, k_order = match.untransposed(match.unscaled(operands[1]), any_order=True)
-    v, v_order = match.untransposed(operands[2], any_order=True)
-    part, y_order = match.part[::-1], tuple(range(y.rank))
-    if (merge := match.links.sole_consumer(y, "Transpose")) and _keeps_last(merge):
-        part, y, y_order = [*part, merge], merge.output, tuple(merge.attributes["perm"])
-    q, k = match.unscaled(q), match.unscaled(k)
-    part = [*(layer for layer in match.part[::-1] if layer not in part), *part]
-    orders = q_order, k_order, v_order, y_order
-    attributes = {"scale": match.scale, "orders": orders, "zero_nans": zero_nans}
-    return Fusion(part, "Attention", [q, k, v, mask], [y], attributes, Attention)
+    x, axis = unsqueeze.operand(0), view.order[_HEADS]
+    if len(x.shape or ()) != 4 or len(fill.output.shape or ()) != 5:
+        return None
+    before, heads, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+    copies = fill.output.dims[axis + 1]
+    expected = [(*before, *middle, *after) for middle in ((heads, 1), (heads, copies))]
+    is_repeat = [unsqueeze.output.shape, fill.output.shape] == expected
+    is_repeat &= view.x.shape == (*before, heads * copies, *after)
+    return view._replace(x=x) if is_repeat else None
 
 
-def _without_nans(weights: Tensor, links: Links) -> tuple[Tensor, list[Layer]]:
+def _without_nans(weights: Tensor, links: Links) -> Tensor:
     """PyTorch guards against rows that are masked whole with Where(IsNaN(p), 0, p)."""
     readers = sorted(links.consumers[weights], key=lambda layer: layer.op)
     if [layer.op for layer in readers] != ["IsNaN", "Where"] or weights in links.outputs:
-        return weights, []
+        return weights
     test, choice = readers
     zero = choice.operand(1)
     is_guard = links.sole_consumer(test.output) is choice and choice.inputs[2] is weights
     if is_guard and zero.value is not None and zero.shape in ((), (1,)) and zero.value.item() == 0:
-        return choice.output, readers
-    return weights, []
-
-
-def _keeps_last(transpose: Layer) -> bool:
-    order = transpose.attributes["perm"]
-    return bool(order) and order[-1] == len(order) - 1
+        return choice.output
+    return weights
