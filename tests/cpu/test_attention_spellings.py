@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from manylane import InputError
+from manylane.vm import run_once
 from tests.cpu.harness import check, noise, program
 
 SWAP, ACROSS = (0, 2, 1, 3), (0, 1, 3, 2)
@@ -61,6 +63,33 @@ def test_other_repeats_keep_their_meaning(keys, values, shapes):
 
     inputs = noise(2, 6, 3, 8), noise(2, shapes[0], 23, 8), noise(2, shapes[1], 23, 5)
     assert "Expand" in fused(build, *inputs)
+
+
+def repeated_like(g, x, like):
+    """The batch and the number of keys are those of another tensor."""
+    batch, rest = g.Shape(like, end=1), [g.Shape(like, start=2, end=3), g.Shape(x, start=3)]
+    filled = g.Expand(g.Unsqueeze(x, [2]), g.Concat(batch, [2, 3], *rest, axis=0))
+    return g.Reshape(filled, g.Concat(batch, [6], *rest, axis=0))
+
+
+def attend_like(g, q, k, v, like):
+    return attend(g, q, repeated_like(g, k, like), repeated_like(g, v, like))
+
+
+@queries
+@pytest.mark.parametrize(("batch", "keys"), [(2, 23), (1, 23), (2, 1)])
+def test_a_repeat_may_broadcast_too(queries, batch, keys):
+    q, k, v = operands(queries)
+    for k_and_v in ((k[:batch, :, :keys].copy(), v), (k, v[:batch, :, :keys].copy())):
+        assert "Expand" not in fused(attend_like, q, *k_and_v, k, open_axes=(0, 2))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("keys", [1, 22])
+def test_a_repeat_that_does_not_fit_is_refused(backend, keys):
+    inputs = [*operands(3), noise(2, 2, keys, 8)]
+    with pytest.raises(InputError, match=r"broadcast|reshape"):
+        run_once(program(attend_like, inputs, backend, open_axes=(0, 2)), inputs)
 
 
 def test_one_head_of_queries_meets_every_repeated_head():

@@ -42,6 +42,14 @@ def test_random_slices():
         )
 
 
+@pytest.mark.parametrize("length", [0, 1, 7])
+def test_a_slice_that_takes_all_backwards_is_no_view(length):
+    def build(g, x):
+        return g.Neg(g.Slice(x, [-1], [-(2**63)], [0], [-1]))
+
+    check(build, noise(length, 3), open_axes=(0,), tolerance=0)
+
+
 def test_a_small_constant_is_sliced_backwards():
     table = np.arange(12, dtype=np.float32)
     check(lambda g, start: g.Slice(table, start, [0], [0], [-2]), np.array([9]))

@@ -1,5 +1,7 @@
 """Real models that carry state, beside ONNX Runtime with that state passed by hand."""
 
+from collections import Counter
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -37,6 +39,17 @@ def empty_caches(heads, names):
     return {name: np.zeros((1, heads, 0, 64), np.float32) for name in names}
 
 
+def assert_nothing_is_copied_for_each_layer(net, growing):
+    """It is one segment, whose caches grow in place and are read where they are."""
+    program = net._version.model.program
+    assert {layer.backend for layer in net.layers} == {"cpu"}
+    assert program.body.plan_bytes < 2 << 20
+    outputs = program.executable.body.blueprints[0].outputs
+    assert sum(output.extends is not None for output in outputs) == growing
+    ops = Counter(layer.op for layer in net.layers)
+    assert ops["Softmax"] == 0 and max(ops["Expand"], ops["Where"]) <= 2
+
+
 def test_silero_carries_its_state(runtime):
     net = runtime.load_blocking(path := zoo.path("silero_vad_f32.onnx"), state="auto")
     oracle, state = by_hand(path, lambda _: "state")
@@ -51,6 +64,7 @@ def test_silero_carries_its_state(runtime):
 def test_whispers_merged_decoder_keeps_what_its_first_run_computes(runtime):
     path = zoo.exported("whisper/decoder_model_merged.onnx")
     net, (oracle, state) = runtime.load_blocking(path, state="auto"), by_hand(path, past)
+    assert_nothing_is_copied_for_each_layer(net, growing=8)
     heard = np.random.default_rng(0).normal(size=(1, 1500, 384)).astype(np.float32)
     with net.create_working_memory() as handle:
         state |= empty_caches(6, handle.get_state())
@@ -59,13 +73,15 @@ def test_whispers_merged_decoder_keeps_what_its_first_run_computes(runtime):
             feed = {"input_ids": np.array([ids]), "encoder_hidden_states": heard}
             feed["use_cache_branch"] = np.array([step > 0])
             expected = oracle(feed)
-            np.testing.assert_allclose(net.run(feed, handle=handle)[0], expected, atol=2e-3)
-            ids = [expected[0, -1].argmax()]
+            logits, ids = net.run(feed, handle=handle)[0], [expected[0, -1].argmax()]
+            np.testing.assert_allclose(logits, expected, atol=2e-3)
+            assert logits[0, -1].argmax() == ids[0]
 
 
 def test_whispers_decoder_with_past_is_given_its_first_caches(runtime):
     path = zoo.exported("whisper/decoder_with_past_model.onnx")
     net, (oracle, state) = runtime.load_blocking(path, state="auto"), by_hand(path, past)
+    assert_nothing_is_copied_for_each_layer(net, growing=8)
     rng = np.random.default_rng(0)
     feed = {x.name: rng.normal(size=(1, 6, 1500, 64)).astype(np.float32) for x in net.inputs[1:]}
     with net.create_working_memory() as handle:
@@ -81,6 +97,8 @@ def test_smollm2_gives_the_oracles_greedy_tokens(runtime, name):
     path = zoo.exported(f"{name}/model.onnx")
     net, (oracle, state) = runtime.load_blocking(path, state="auto"), by_hand(path, past)
     assert {layer.backend for layer in net.layers} == {"cpu"}
+    if name == "smollm2_f32":
+        assert_nothing_is_copied_for_each_layer(net, growing=60)
     with net.create_working_memory() as handle:
         state |= empty_caches(3, handle.get_state())
         ids, length = PROMPT, 0

@@ -210,6 +210,11 @@ def vanishes_with(dim: Dim, other: Dim) -> bool:
     return any(all(_vanishes(dim, atom) for atom, _ in term) for term in _terms(other))
 
 
+def same_unless_empty(dim: Dim, other: Dim) -> bool:
+    """Whether they are equal if `dim` is not 0. If it is, there are no elements to misplace."""
+    return vanishes_with(other - dim, maximum(1 - dim, 0))
+
+
 def symbols(dim: Dim) -> Iterator[Symbol]:
     for term in _terms(dim):
         for atom, _ in term:
@@ -249,6 +254,18 @@ def label(dim: Dim) -> int | str | None:
         names = {each.label for each in symbols(dim)}
         return names.pop() if len(names) == 1 and any(map(as_symbol, atom.arguments)) else None
     return atom.label if isinstance(atom, Symbol) else None
+
+
+def look_alike(a: Shape, b: Shape) -> bool:
+    """Whether they are equal if dimensions of one name are. That is a hint, and no proof."""
+
+    def by_name(each: Symbol) -> Dim:
+        return _from_atom(Symbol(each.label, -1) if each.label else each)
+
+    try:
+        return [substitute(x, by_name) for x in a] == [substitute(x, by_name) for x in b]
+    except ModelError:
+        return False
 
 
 def as_symbol(dim: Dim) -> Symbol | None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from manylane.derivations import derivation
-from manylane.graph import Array, Dim, Graph, Layer, Tensor, dims, scalar
+from manylane.graph import Array, Graph, Layer, Tensor, dims, scalar
 from manylane.operators import OPERATORS
-from manylane.operators.traits import RESHAPES
+from manylane.operators.traits import ELEMENTWISE, RESHAPES
 from manylane.optimizer.axes import axis_of, padding, permutation
 from manylane.optimizer.quantized import remove_requantization
 from manylane.optimizer.rewriter import Replacement, Rewriter, Rule, Rules, rule
@@ -120,6 +120,22 @@ def _without_padding(_: Rewriter, layer: Layer) -> Replacement:
     return None if any(map(any, padding(layer))) else layer.operand(0)
 
 
+@rule(ELEMENTWISE)
+def _mask_before_its_cut(rewriter: Rewriter, layer: Layer) -> Replacement:
+    """Each layer of a decoder cuts the mask to its own keys, which are all, and makes a bias of it.
+
+    Biases that are made first are duplicates.
+    """
+    cut = rewriter.producer(layer.operand(0), "Slice")
+    if not cut or cut.output.dtype != np.bool_ or cut.output.dims != layer.output.dims:
+        return None
+    is_alone = all(x.value is not None and x.size == 1 for x in layer.operands[1:])
+    if not is_alone or not dims.look_alike(cut.operand(0).dims, cut.output.dims):
+        return None
+    (whole,) = rewriter.copy(layer, [cut.operand(0), *layer.inputs[1:]])
+    return rewriter.copy(cut, [whole, *cut.inputs[1:]])
+
+
 @rule("Transpose")
 def _merge_transposes(rewriter: Rewriter, layer: Layer) -> Replacement:
     x, order = layer.operand(0), permutation(layer)
@@ -148,18 +164,13 @@ def _transpose_between_reshapes(rewriter: Rewriter, layer: Layer) -> Replacement
     x, order = earlier.operand(0), permutation(transpose)
     moved = len(order) - next((axis for axis, old in enumerate(order) if axis != old), 0)
     if x.rank < moved or not all(
-        map(_same_unless_empty, x.dims[-moved:], earlier.output.dims[-moved:])
+        map(dims.same_unless_empty, x.dims[-moved:], earlier.output.dims[-moved:])
     ):
         return None
     order = (*range(x.rank - moved), *(axis + x.rank - len(order) for axis in order[-moved:]))
     if layer.output.dims != tuple(x.dims[axis] for axis in order):
         return None
     return transposed(rewriter, x, order)
-
-
-def _same_unless_empty(dim: Dim, other: Dim) -> bool:
-    """Whether they are equal if `dim` is not 0. If it is, there are no elements to misplace."""
-    return dims.vanishes_with(other - dim, dims.maximum(1 - dim, 0))
 
 
 @rule("Transpose")
@@ -191,6 +202,7 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     _to_same_type,
     _to_same_shape,
     _without_padding,
+    _mask_before_its_cut,
     _merge_transposes,
     _transpose_between_reshapes,
     _merge_reshapes,

@@ -21,9 +21,11 @@ from manylane.executable.layout import SCRATCH_BYTES
 from manylane.graph import Layer
 from manylane.graph.dims import broadcast
 from manylane.operators.movement.shapes import permutation
-from manylane.tracing import branching, ceil_div, maximum, minimum, no, require, when, where
+from manylane.tracing import all_of, branching, ceil_div, maximum, minimum, no, require, when, where
 
 Order = tuple[int, ...]
+Stretches = tuple[tuple[int, int], ...]
+"""Axes that are broadcast, each with the position of its length in a list."""
 
 
 _FEW_QUERIES = 4
@@ -66,14 +68,18 @@ class Attending(CpuWorkload):
 
 
 class Attention(Attending):
-    """`orders` are the transposes through which it reads Q, K and V, and writes its result."""
+    """`orders` are the transposes through which it reads Q, K and V, and writes its result.
+
+    K and V each have their `stretches`, to lengths that are in their `targets`.
+    """
 
     def arrange(
-        self, tape: Tape, q: Operand, k: Operand, v: Operand, mask: Operand | None = None
+        self, tape: Tape, q: Operand, k: Operand, v: Operand, mask: Operand | None, *targets: Any
     ) -> Operand:
         shapes, given = (q.shape, k.shape, v.shape, mask.shape if mask else ()), self.attributes
         orders, is_grouped = given["orders"], given.get("grouped", False)
-        question = shapes, orders, is_grouped
+        stretched = map(_stretched, (k, v), orders[1:], given["stretches"], targets)
+        question = (q.shape, *stretched, shapes[3]), orders, is_grouped
         sizes = Sizes(*branching(lambda: _sizes(*question), (Attention, *question)))
         order = orders[3]
         plain = (sizes.batch, sizes.heads, sizes.queries, sizes.width)[4 - len(order) :]
@@ -83,6 +89,16 @@ class Attention(Attending):
         scoring = Scoring(given["scale"], given.get("softcap", 0.0), given["zero_nans"])
         self.attend(tape, operands, sizes, scoring)
         return y
+
+
+def _stretched(x: Operand, order: Order, stretches: Stretches, target: Any) -> tuple[int, ...]:
+    lengths = {order[axis]: target.ints()[position] for axis, position in stretches}
+    shape = tuple(lengths.get(axis, dim) for axis, dim in enumerate(x.shape))
+    require(
+        all_of((x.shape[axis] == 1) | (x.shape[axis] == shape[axis]) for axis in lengths),
+        lambda: f"shape {list(x.shape)} cannot be broadcast to {list(shape)}",
+    )
+    return shape
 
 
 def _sizes(

@@ -5,22 +5,28 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from manylane.backends.cpu.ops.attention.lowering import Attention, Order
+from manylane.backends.cpu.ops.attention.lowering import Attention, Order, Stretches
 from manylane.backends.cpu.ops.attention.matching import keeps_last, needed_only_by, untransposed
 from manylane.backends.cpu.workload import FLOAT
 from manylane.backends.native.workload import Fusion
 from manylane.graph import Dim, Layer, Links, Tensor
+from manylane.graph.dims import same_unless_empty
 from manylane.operators.traits import RESHAPES
 
-_HEADS = 1
+_BATCH, _HEADS, _ROWS, _COLUMNS = range(4)
 
 
 class _View(NamedTuple):
-    """An operand of a product: `x`, with its axes in this `order`, times `scale`."""
+    """An operand of a product: `x`, with its axes in this `order`, times `scale`.
+
+    Where it `stretches`, it is broadcast to lengths that are in `target`.
+    """
 
     x: Tensor
     order: Order
     scale: float = 1.0
+    target: Tensor | None = None
+    stretches: Stretches = ()
 
     @property
     def heads(self) -> Dim:
@@ -64,7 +70,8 @@ def _fusion(
     is_even = q.heads == k.heads == v.heads
     q = _earliest(q, links, any_order=False)
     k, v = _earliest(k, links), _earliest(v, links, any_scale=False)
-    keys, values, is_grouped = _unrepeated(k, links), _unrepeated(v, links), False
+    keys, values = _unrepeated(k, _COLUMNS, links), _unrepeated(v, _ROWS, links)
+    is_grouped = False
     if is_even and keys and values and keys.heads == values.heads:
         k, v, is_grouped = _earliest(keys, links), _earliest(values, links, any_scale=False), True
     last, y_order = mix, plain
@@ -76,11 +83,12 @@ def _fusion(
         "softcap": scores.softcap,
         "orders": (q.order, k.order, v.order, y_order),
         "grouped": is_grouped,
+        "stretches": (k.stretches, v.stretches),
         "zero_nans": zero_nans,
     }
-    inputs = [q.x, k.x, v.x, mask]
+    inputs = [q.x, k.x, v.x, mask, k.target, v.target]
     part = needed_only_by(last, inputs, links)
-    return Fusion(part, "Attention", inputs, [last.output], attributes, Attention)
+    return Fusion(part, "Attention", inputs, [last.output], attributes, Attention, shaped_by=(4, 5))
 
 
 def _scores(tensor: Tensor, links: Links) -> _Scores | None:
@@ -122,25 +130,41 @@ def _earliest(
         x, order = untransposed(x, view.order, links, any_order=any_order)
         if x is view.x:
             return view
-        view = _View(x, order, view.scale * scale)
+        view = view._replace(x=x, order=order, scale=view.scale * scale)
 
 
-def _unrepeated(view: _View, links: Links) -> _View | None:
+def _unrepeated(view: _View, keys_axis: int, links: Links) -> _View | None:
     """What had each head repeated: given a new axis, which was filled and merged with the heads."""
     merge = links.producer(view.x, RESHAPES)
     fill = links.feeder(merge, "Expand", "Tile")
     unsqueeze = links.feeder(fill, RESHAPES)
     if not fill or not unsqueeze or len(view.order) != 4:
         return None
-    x, axis = unsqueeze.operand(0), view.order[_HEADS]
+    x, new = unsqueeze.operand(0), view.order[_HEADS] + 1
     if len(x.shape or ()) != 4 or len(fill.output.shape or ()) != 5:
         return None
-    before, heads, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
-    copies = fill.output.dims[axis + 1]
-    expected = [(*before, *middle, *after) for middle in ((heads, 1), (heads, copies))]
-    is_repeat = [unsqueeze.output.shape, fill.output.shape] == expected
-    is_repeat &= view.x.shape == (*before, heads * copies, *after)
-    return view._replace(x=x) if is_repeat else None
+    if unsqueeze.output.shape != (*x.dims[:new], 1, *x.dims[new:]):
+        return None
+    filled, stretches = fill.output.dims, []
+    for role, axis in enumerate(view.order):
+        at, length = axis + (axis >= new), view.x.dims[axis]
+        copies = filled[new] if role == _HEADS else 1
+        if filled[at] == x.dims[axis] and same_unless_empty(filled[at] * copies, length):
+            continue
+        # An exporter may take the batch and the number of keys from any input that has them.
+        if role not in (_BATCH, keys_axis) or not _asks_for(fill, at - 5, length):
+            return None
+        stretches.append((role, at - 5))
+    target = fill.operand(1) if stretches else None
+    return view._replace(x=x, target=target, stretches=tuple(stretches))
+
+
+def _asks_for(fill: Layer, position: int, length: Dim) -> bool:
+    """Whether it is an Expand whose target has that length, at a position from its end."""
+    target = fill.operand(1)
+    is_known = fill.op == "Expand" and (target.value is not None or target.symbolic is not None)
+    asked = target.ints() if is_known else []
+    return len(asked) >= -position and same_unless_empty(asked[position], length)
 
 
 def _without_nans(weights: Tensor, links: Links) -> Tensor:

@@ -24,9 +24,10 @@ from manylane.backends.cpu.workload import CpuWorkload, Settings
 from manylane.backends.native.operands import Operand, known
 from manylane.backends.native.tape import Tape, split
 from manylane.graph import Layer
+from manylane.graph.dims import look_alike
 from manylane.operators.movement.shapes import permutation
 from manylane.operators.movement.slicing import pad_widths, slice_spans
-from manylane.tracing import all_of, branching, maximum, minimum, surely, when
+from manylane.tracing import all_of, branching, maximum, minimum, no, surely, when
 
 _DIVISIONS_NS = 15
 
@@ -67,6 +68,11 @@ class Blocks(Transpose):
 class Slice(StridedCopy):
     ops = ("Slice",)
 
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        before, after = layer.operand(0).shape, layer.output.shape
+        self.looks_whole = bool(before and after and look_alike(before, after))
+
     def arrange(self, tape: Tape, x: Operand, *bounds: Any) -> Operand:
         start, shape, strides = 0, [], []
         spans: list[Any] = branching(lambda: slice_spans(x, *bounds))
@@ -74,7 +80,12 @@ class Slice(StridedCopy):
             start += span.start * stride
             shape.append(span.length)
             strides.append(span.step * stride)
-        return self.read(tape, x, shape, shape, strides, start)
+        # Only a request tells whether it takes all, and so needs no copy.
+        is_whole = self.looks_whole and all_of([start == 0, *map(operator.eq, shape, x.shape)])
+        cut = x
+        for _ in when(no(is_whole)):
+            cut = self.read(tape, x, shape, shape, strides, start)
+        return cut.otherwise(no(is_whole), x) if self.looks_whole else cut
 
 
 class Expand(StridedCopy):
