@@ -91,7 +91,7 @@ def draw_up(
             *[trace.words[int(field[1])] for text in texts for field in _FIELD.finditer(text)],
             *[buffer.size for buffer in tape.lives],
             *[each for row in (*tape.patches, *tape.pointers) for each in (row[0], row[2])],
-            *[each for step in tape.steps for each in (step.items, step.laps)],
+            *[each for step in tape.steps for each in (step.items, step.laps, step.joins)],
             *[each for row in costs for each in row[1:]],
             *[dim for output in outputs for dim in output.shape],
         ],
@@ -119,8 +119,8 @@ def draw_up(
     patches = [(register(on), at, register(x), width) for on, at, x, width in tape.patches]
     pointers = [(register(on), at, register(x), number[to]) for on, at, x, to in tape.pointers]
     steps = [
-        (number[kernel], parameters, register(items), register(laps), layer)
-        for kernel, parameters, items, laps, layer in tape.steps
+        (number[kernel], parameters, register(items), register(laps), layer, register(joins))
+        for kernel, parameters, items, laps, layer, joins in tape.steps
     ]
     return Blueprint(
         lengths=tuple(lengths),

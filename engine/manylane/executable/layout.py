@@ -28,7 +28,8 @@ CROWDED = -1  # as a COUNT: it shares its bytes with no other buffer
 # A step calls a kernel for each of its items, and does that for each of its laps in turn. In a
 # blueprint the kernel is a buffer, and items and laps are registers. A plan has rows of int64 for
 # the steps that have work, whose TURN counts all earlier laps, and a last one of no laps.
-STEP_KERNEL, STEP_PARAMETERS, STEP_ITEMS, STEP_LAPS, STEP_LAYER, STEP_FIELDS = range(6)
+# If the register JOINS is true, one call of the kernel can do an item for a whole party.
+STEP_KERNEL, STEP_PARAMETERS, STEP_ITEMS, STEP_LAPS, STEP_LAYER, STEP_JOINS, STEP_FIELDS = range(7)
 STEP_TURN, STEP_NUMBER, STEP_WORDS = range(STEP_FIELDS, STEP_FIELDS + 3)
 ITEM_BITS = 20
 MAX_ITEMS = (1 << ITEM_BITS) - 1
@@ -90,6 +91,13 @@ MARK_NS = 32  # when the time of this step started to count
 LAYER_TIMES = 48  # the data of the task's TIMES
 BASES = 49
 SEAT_WORDS = 80 + (1 << 63 - OFFSET_BITS)
+
+# A party: the members of a convoy for which a thread does one item. It lies just before the lane's
+# scratch memory. Each member has two words, its kernel's parameters and its bases.
+PARTY_SIZE = 0
+BACKWARDS = 1  # whether the thread's next item is the one before this
+MEMBERS = 2
+PARTY_BYTES = 512
 
 CONTROL_BYTES = 6 << 20
 """Enough for the largest convoy's seats."""

@@ -113,7 +113,7 @@ class Plan:
     ) -> None:
         self._blueprint, self._words = planner.blueprint, words
         self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
-        self.burden_ns, self.route = burden_ns, id(planner)
+        self.burden_ns, self.route = burden_ns, id(planner.blueprint)
         """Plans with one route read the same weights in the same order."""
         self.output_sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
         self.output_bytes = sum(self.output_sizes)

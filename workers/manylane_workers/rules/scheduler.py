@@ -139,10 +139,11 @@ def collect(board: Board) -> Job:
 
 def _begin_slice(board: Board, slot: Slot, now_ns: int) -> None:
     leader, job, is_mixed = slot.job, slot.job, False
+    board.last_route -= 1
     while job:
         start(board.policy, job)
         job.state, job.slot, job.resumed = RUNNING, slot, False
-        job.route = job.route and -now_ns  # A newcomer would be at other weights than these.
+        job.route = job.route and board.last_route  # A newcomer would be at other weights.
         job.company = max(job.company, slot.members)
         is_mixed |= job.queue is not leader.queue
         job = job.follower

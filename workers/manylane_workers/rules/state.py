@@ -235,6 +235,8 @@ class Board(Record):
     called: int
     """Workers that are about to look for a job. Each passes the call on if it leaves any."""
     recruitments: int
+    last_route: int
+    """Each slice gives its jobs a new route, counting down from zero."""
     slice_ns: int
     long_slice_ns: int
     ended: Job

@@ -69,6 +69,7 @@ class Step(NamedTuple):
     items: int
     laps: int
     layer: int
+    joins: bool
 
 
 class Tape:
@@ -119,12 +120,20 @@ class Tape:
         self._fitting.add(key)
 
     def emit(
-        self, kernel: Kernel, items: int, record: NamedTuple, *, laps: int = 1, fault: str = ""
+        self,
+        kernel: Kernel,
+        items: int,
+        record: NamedTuple,
+        *,
+        laps: int = 1,
+        fault: str = "",
+        joins: bool = False,
     ) -> None:
         """Adds a step, which is left out of the plans in which it has no items.
 
         A pointer is None, an operand, or a table: a sequence of numbers, operands and kernels.
         `fault` says what it means if the kernel reports a value, for which it has `{value}`.
+        It `joins` if its kernel takes a `party`, and its items are alike in all plans that join.
         """
         if type(record).__name__ != kernel.record:
             raise InternalError(f"{kernel} reads a {kernel.record}, not a {type(record).__name__}")
@@ -144,7 +153,7 @@ class Tape:
         start = self._write_table(record, items)
         if fault:
             self.faults[len(self.steps)] = fault
-        self.steps.append(Step(self._buffer_of(kernel), 8 * start, items, laps, self.layer))
+        self.steps.append(Step(self._buffer_of(kernel), 8 * start, items, laps, self.layer, joins))
 
     def count(self, operations: int, nbytes: int | None = None) -> None:
         """The layer's work, for profiles. Its bytes are its operands' unless given here."""

@@ -197,6 +197,7 @@ def _list_steps(tables: Ints, values: Ints, places: Ints) -> None:
             step[layout.STEP_PARAMETERS] = row[layout.STEP_PARAMETERS]
             step[layout.STEP_ITEMS], step[layout.STEP_LAPS] = items, laps
             step[layout.STEP_LAYER] = row[layout.STEP_LAYER]
+            step[layout.STEP_JOINS] = values[row[layout.STEP_JOINS]]
             step[layout.STEP_TURN], step[layout.STEP_NUMBER] = turn, number
             step, turn = step + layout.STEP_WORDS, turn + laps
         row += layout.STEP_FIELDS

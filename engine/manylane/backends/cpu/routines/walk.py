@@ -9,8 +9,9 @@ lanes take items from the front of a step and odd lanes from the back, so that w
 each tends to read the rows that it wrote in the step before.
 
 The tasks of a convoy have a seat each. A thread always serves the seat that is furthest behind, so
-it does the same item for one after another while that item's weights are in its cache. No kernel
-knows of this, which is why a run's bits do not depend on its company.
+it does the same item for one after another while that item's weights are in its cache. A step that
+joins goes further: one call does the item for all seats that have come to it. Either way a run's
+arithmetic is what it would be alone.
 """
 
 import numpy as np
@@ -33,6 +34,7 @@ from manylane.executable.layout import (
     ARRAY_DATA_WORD,
     ARRAYS,
     ASSISTED_NS,
+    BACKWARDS,
     BASES,
     CLAIM,
     CONTROL_BYTES,
@@ -54,9 +56,12 @@ from manylane.executable.layout import (
     LAYER_TIMES,
     MARK_NS,
     MAX_ITEMS,
+    MEMBERS,
     OPEN,
     OVERLAPPING_RUN,
     OVERLAPS,
+    PARTY_BYTES,
+    PARTY_SIZE,
     PAUSE,
     PAUSED_RUN,
     RESUME,
@@ -67,6 +72,7 @@ from manylane.executable.layout import (
     STATUS,
     STEP,
     STEP_ITEMS,
+    STEP_JOINS,
     STEP_KERNEL,
     STEP_LAPS,
     STEP_LAYER,
@@ -197,57 +203,99 @@ def _visit(host: Ints, lane: Ints) -> None:
 
 
 @inline
-def _furthest_behind(host: Ints, from_back: int) -> Ints:
-    """Among the seats that have an item ready, and as seen from one end of their steps."""
-    best, least = _seat(host, 0), FAR_AHEAD
-    for number in range(host[SEAT_COUNT]):
-        seat = _seat(host, number)
-        claim = atomic_read(seat + CLAIM)
-        step, front, back = _step(seat), claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
-        lap, items = (claim >> TURN_SHIFT) - step[STEP_TURN], step[STEP_ITEMS]
-        if 0 <= lap < step[STEP_LAPS] and front + back < items and not seat[STATUS]:
-            part = ((back if from_back else front) << ITEM_BITS) // items
-            place = (step[STEP_NUMBER] << TURN_SHIFT) + (lap << ITEM_BITS) + part
-            if place < least:
-                best, least = seat, place
-    return best
+def _run_one_item(host: Ints, lane: Ints, least_items: int) -> bool:
+    """False if no item is ready. An item that fails never completes, so no later step starts."""
+    party, from_back = lane + (CONTROL_BYTES - PARTY_BYTES) // 8, lane[INDEX] & 1
+    seat = _seat(host, 0) if host[SEAT_COUNT] == 1 else _furthest_behind(host, from_back)
+    claim = atomic_read(seat + CLAIM)
+    step = _step(seat)
+    item = _next_item(seat, claim, step, from_back)
+    party[PARTY_SIZE], party[BACKWARDS] = 0, from_back
+    if item < 0 or step[STEP_ITEMS] < least_items or not _take(party, seat, claim, step):
+        return False
+    for number in range(host[SEAT_COUNT] if step[STEP_JOINS] else 0):
+        _invite(party, _seat(host, number), step[STEP_NUMBER], item)
+    scratch = address(lane) + CONTROL_BYTES
+    status = call_routine(step[STEP_KERNEL], party[MEMBERS], party[MEMBERS + 1], scratch, item)
+    for number in range(party[PARTY_SIZE]):
+        seat = typed(party[MEMBERS + 2 * number + 1] - 8 * BASES, np.int64)
+        if not status:
+            _complete(host, seat, item >> ITEM_BITS)
+        elif compare_and_swap(seat + STATUS, 0, status):
+            atomic_add(host + WALKING, -1)
+    return True
 
 
 @inline
-def _run_one_item(host: Ints, lane: Ints, least_items: int) -> bool:
-    """False if no item is ready. An item that fails never completes, so no later step starts."""
-    from_back = lane[INDEX] & 1
-    seat = _seat(host, 0) if host[SEAT_COUNT] == 1 else _furthest_behind(host, from_back)
-    claim = atomic_read(seat + CLAIM)
-    step, turn = _step(seat), claim >> TURN_SHIFT
-    lap = turn - step[STEP_TURN]
-    # STEP moves on before CLAIM does, so a step that is not this turn's is a later one.
-    if not 0 <= lap < step[STEP_LAPS] or atomic_read(seat + STATUS):
+def _furthest_behind(host: Ints, from_back: int) -> Ints:
+    """Among the seats that have an item ready, and as seen from one end of their steps.
+
+    A step that joins waits for seats that are on their way to it: one of those is given instead.
+    """
+    best = last = _seat(host, 0)
+    least = least_number = FAR_AHEAD
+    for number in range(host[SEAT_COUNT]):
+        seat = _seat(host, number)
+        claim = atomic_read(seat + CLAIM)
+        step = _step(seat)
+        if step[STEP_LAPS] and not seat[STATUS] and step[STEP_NUMBER] < least_number:
+            last, least_number = seat, step[STEP_NUMBER]
+        item = _next_item(seat, claim, step, from_back)
+        if item >= 0:
+            taken = claim & MAX_ITEMS if from_back else item & MAX_ITEMS
+            place = (step[STEP_NUMBER] << TURN_SHIFT) + (item & ~MAX_ITEMS)
+            place += (taken << ITEM_BITS) // step[STEP_ITEMS]
+            if place < least:
+                best, least = seat, place
+    return last if least >> TURN_SHIFT > least_number and _step(best)[STEP_JOINS] else best
+
+
+@inline
+def _next_item(seat: Ints, claim: int, step: Ints, from_back: int) -> int:
+    """lap << ITEM_BITS | item, or -1. The claim must have been read before the step.
+
+    STEP moves on before CLAIM does, so a step that is not the claim's own is a later one.
+    """
+    lap, items = (claim >> TURN_SHIFT) - step[STEP_TURN], step[STEP_ITEMS]
+    front, back = claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
+    if not 0 <= lap < step[STEP_LAPS] or front + back == items or atomic_read(seat + STATUS):
+        return -1
+    return lap << ITEM_BITS | (items - 1 - back if from_back else front)
+
+
+@inline
+def _take(party: Ints, seat: Ints, claim: int, step: Ints) -> bool:
+    taken = claim + (1 if party[BACKWARDS] else 1 << ITEM_BITS)
+    if not compare_and_swap(seat + CLAIM, claim, taken):
         return False
-    items, front, back = step[STEP_ITEMS], claim >> ITEM_BITS & MAX_ITEMS, claim & MAX_ITEMS
-    if front + back == items or items < least_items:
-        return False
-    if not compare_and_swap(seat + CLAIM, claim, claim + (1 if from_back else 1 << ITEM_BITS)):
-        return False
-    status = call_routine(
-        step[STEP_KERNEL],
-        seat[BASES + TAPE_BASE] + step[STEP_PARAMETERS],
-        address(seat + BASES),
-        address(lane) + CONTROL_BYTES,
-        lap << ITEM_BITS | (items - 1 - back if from_back else front),
-    )
-    if status:
-        if compare_and_swap(seat + STATUS, 0, status):
-            atomic_add(host + WALKING, -1)
-    elif atomic_add(seat + FINISHED, 1) == items - 1:
+    row = party + (MEMBERS + 2 * party[PARTY_SIZE])
+    row[0], row[1] = seat[BASES + TAPE_BASE] + step[STEP_PARAMETERS], address(seat + BASES)
+    party[PARTY_SIZE] += 1
+    return True
+
+
+@inline
+def _invite(party: Ints, seat: Ints, step_number: int, item: int) -> None:
+    while True:  # Another thread may be taking an item from the other end.
+        claim = atomic_read(seat + CLAIM)
+        step = _step(seat)
+        is_there = _next_item(seat, claim, step, party[BACKWARDS]) == item
+        is_there = is_there and step[STEP_NUMBER] == step_number and step[STEP_JOINS] != 0
+        if not is_there or _take(party, seat, claim, step):
+            return
+
+
+@inline
+def _complete(host: Ints, seat: Ints, lap: int) -> None:
+    step = _step(seat)
+    if atomic_add(seat + FINISHED, 1) == step[STEP_ITEMS] - 1:
         seat[FINISHED] = 0
         _charge(seat, step)
         if lap + 1 == step[STEP_LAPS]:
             atomic_write(seat + STEP, address(step + STEP_WORDS))
             if not step[STEP_WORDS + STEP_LAPS]:
                 atomic_add(host + WALKING, -1)
-        atomic_write(seat + CLAIM, turn + 1 << TURN_SHIFT)
-    return True
+        atomic_write(seat + CLAIM, step[STEP_TURN] + lap + 1 << TURN_SHIFT)
 
 
 @inline

@@ -12,7 +12,8 @@ as a record, which the lowering fills in, and a function of `p`, and of `item`, 
 
 `float` is float32. A record may have records in it. A kernel that checks its data gives an int on
 every path: zero, or `fault(value)` to stop the run. A list of operands arrives as `Ints`, which
-`resolve` turns into pointers with the help of an argument named `bases`.
+`resolve` turns into pointers with the help of an argument named `bases`. A step that joins
+does its item for each `member` of the argument `party`, of which `p` is the first.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from manylane.backends.cpu.vectors.primitive import (
     llvm_type,
     primitive,
 )
-from manylane.executable.layout import ITEM_BITS, MAX_ITEMS, OFFSET_BITS
+from manylane.executable.layout import ITEM_BITS, MAX_ITEMS, MEMBERS, OFFSET_BITS, PARTY_BYTES
 
 Vector: TypeAlias = Any
 _WHOLE = (int, Routine)
@@ -59,6 +60,7 @@ def kernel(function: Callable[..., int | None]) -> Entry:
         table, bases, scratch, turn = cgutils.unpack_tuple(code, given.ir)
         item, lap = code.and_(turn, WORD(MAX_ITEMS)), code.lshr(turn, WORD(ITEM_BITS))
         words = {"p": table, "scratch": scratch, "bases": bases, "item": item, "lap": lap}
+        words["party"] = code.sub(scratch, WORD(PARTY_BYTES))
         return _tuple(code, [_decode(code, words[x], hint, bases) for x, hint in hints.items()])
 
     return Entry(_entry(function, arguments), 4, hints["p"].__name__)
@@ -106,6 +108,15 @@ def resolve(code: Any, reference: Typed, bases: Typed) -> Typed:
     kind = PointerType(types.uint8)
     place = _resolve(code, reference.ir, code.ptrtoint(bases.ir, WORD))
     return Typed(kind, code.inttoptr(place, llvm_type(kind)))
+
+
+@primitive
+def member(code: Any, party: Typed, number: Typed, like: Typed) -> Typed:
+    """The parameters of one of a party, as a record of the same type as `like`."""
+    row = code.add(WORD(MEMBERS), code.shl(coerce(code, number, types.int64), WORD(1)))
+    start = code.ptrtoint(party.ir, WORD)
+    table, bases = _word_at(code, start, row), _word_at(code, start, code.add(row, WORD(1)))
+    return _decode(code, table, like.type.instance_class, bases)
 
 
 @primitive

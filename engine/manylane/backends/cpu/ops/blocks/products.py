@@ -23,6 +23,8 @@ from manylane.tracing import all_of, ceil_div, maximum, minimum, require, when
 OP = "com.microsoft.MatMulNBits"
 _ROUNDED = 4
 """The `accuracy_level` that lets a product round its input to bytes."""
+_FEW_ROWS = 4
+"""Up to so many, a panel takes as long as memory needs to deliver it."""
 _BLOCK_ROWS = 48
 """So many staged rows stay in the L2 cache. It is a multiple of the tiles' heights."""
 
@@ -101,6 +103,7 @@ class BlockProduct(CpuWorkload):
         self.gate = self.use("activations.activate", function=function) if function else None
         self.groups, panels = pack(products, self.target.lanes, self.rounded)
         self.panels = self.keep(panels)
+        self.has_room_to_join = self.groups.number * self.groups.staged_bytes <= SCRATCH_BYTES >> 8
 
     def arrange(
         self, tape: Tape, x: Operand, gains: Operand | None, residual: Operand | None, *_: Operand
@@ -127,14 +130,13 @@ class BlockProduct(CpuWorkload):
             )
             items, share = self._share(rows)
             step = BlocksStep(staged, self.panels, residual, y, columns, self.gate, groups, share)
-            tape.emit(self.kernel, items, step)
+            tape.emit(self.kernel, items, step, joins=(rows <= _FEW_ROWS) & self.has_room_to_join)
             tape.count(2 * y.count * depth * self.products)
         return y
 
     def _share(self, rows: int) -> tuple[int, Share]:
-        """Below four rows, a panel takes as long as memory needs to deliver it."""
         panels, block_rows = self.panels.shape[0], minimum(rows, _BLOCK_ROWS)
         row_ns = self.matrix.depth / 8 * self.matrix.bits / 4 * (1 if self.rounded else 3)
         row_blocks = ceil_div(rows, _BLOCK_ROWS)
-        size = split(row_blocks * panels, row_ns * maximum(block_rows, 4)).size
+        size = split(row_blocks * panels, row_ns * maximum(block_rows, _FEW_ROWS)).size
         return row_blocks * ceil_div(panels, size), Share(rows, block_rows, panels, size)

@@ -11,13 +11,13 @@ from manylane.backends.cpu.vectors import (
     LANES,
     TARGET,
     Floats,
+    Ints,
     Pointer,
     Vector,
     address,
     convert,
     fma,
     inline,
-    item_range,
     kernel,
     load,
     local,
@@ -28,10 +28,13 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.dots import dot_bytes, dot_words, pair_sums
-from manylane.backends.cpu.vectors.entry import Entry, call_routine
+from manylane.backends.cpu.vectors.entry import Entry, call_routine, member
+from manylane.executable.layout import BACKWARDS, PARTY_SIZE
 
 ROWS, COLUMNS, VECTOR_BYTES = 4 if TARGET.registers == 16 else 6, 2 * LANES, 4 * LANES
 SIZE = 2 * ROWS
+_PLACES_BYTES = 4096
+"""Of the scratch memory. After it come the staged rows of a party, one after another."""
 
 
 class _Sums(NamedTuple):
@@ -65,25 +68,36 @@ def multiply(bits: int, rounded: bool) -> Entry:
     run_tile = by_count(_tile(bits, rounded), ROWS)
 
     @kernel
-    def run(item: int, p: BlocksStep) -> None:
+    def run(item: int, party: Ints, scratch: Pointer, p: BlocksStep) -> None:
         groups, share = p.groups, p.share
         row_block, block = divmod(
             item, (share.panels + share.block_panels - 1) // share.block_panels
         )
-        first = row_block * share.block_rows
-        tiles, height, taller = even_parts(min(share.block_rows, share.rows - first), ROWS)
+        stride, places = groups.number * groups.staged_bytes, typed(scratch, np.int64)
+        x, first = p.x + row_block * share.block_rows * stride, row_block * share.block_rows
+        rows = 0
+        for number in range(party[PARTY_SIZE]):
+            own = member(party, number, p)
+            count = min(own.share.block_rows, own.share.rows - first)
+            _note_places(places + 2 * rows, own, first, count)
+            if party[PARTY_SIZE] > 1:
+                x = scratch + _PLACES_BYTES
+                _copy(x + rows * stride, own.x, count * stride)
+            rows += count
+        tiles, height, taller = even_parts(rows, ROWS)
         panel_bytes = 2 * VECTOR_BYTES + groups.number * groups.packed_bytes
         results = typed(local(splat(np.float32(0)), SIZE), np.float32)
         # Each tile fetches its share of the next panel, so that weights come from memory early.
-        pace = (groups.packed_bytes + tiles - 1) // tiles
-        for index in item_range(block, share.block_panels, share.panels):
+        pace, onward = (groups.packed_bytes + tiles - 1) // tiles, 1 - 2 * party[BACKWARDS]
+        low, high = block * share.block_panels, min(share.panels, (block + 1) * share.block_panels)
+        for turn in range(high - low):
+            index = high - 1 - turn if party[BACKWARDS] else low + turn
             panel = p.weights + index * panel_bytes
             for tile in range(tiles):
-                row, tall = first + tile * height + min(tile, taller), height + (tile < taller)
-                x = p.x + row * groups.number * groups.staged_bytes
-                ahead = panel + panel_bytes + tile * groups.number * pace
-                run_tile(tall, (x, panel, groups, ahead, pace, results))
-                _finish(p, results, row, tall, index)
+                row, tall = tile * height + min(tile, taller), height + (tile < taller)
+                ahead = panel + onward * panel_bytes + tile * groups.number * pace
+                run_tile(tall, (x + row * stride, panel, groups, ahead, pace, results))
+                _finish(p, results, places + 2 * row, tall, index)
 
     return run
 
@@ -151,15 +165,31 @@ def _two_vectors(place: Pointer, is_narrow: int) -> tuple[Vector, Vector]:
 
 
 @inline
-def _finish(p: BlocksStep, results: Floats, row: int, rows: int, panel: int) -> None:
+def _note_places(places: Ints, p: BlocksStep, first: int, rows: int) -> None:
+    """For each row, the address of its result, and that of its residual or zero."""
+    for i in range(rows):
+        at = (first + i) * p.columns
+        places[2 * i] = address(p.y + at)
+        places[2 * i + 1] = address(p.residual + at) if address(p.residual) else 0
+
+
+@inline
+def _copy(y: Pointer, x: Pointer, nbytes: int) -> None:
+    target, source, count = typed(y, np.int32), typed(x, np.int32), nbytes // 4
+    for at in range(0, count, LANES):
+        store(target + at, load(source + at, count - at))
+
+
+@inline
+def _finish(p: BlocksStep, results: Floats, places: Ints, rows: int, panel: int) -> None:
     width = LANES if p.gate else COLUMNS
     if p.gate:
         call_routine(p.gate, results, COLUMNS, results, COLUMNS, rows, LANES, results)
     for i in range(rows):
+        y, residual = typed(places[2 * i], np.float32), typed(places[2 * i + 1], np.float32)
         for column in range(panel * width, min((panel + 1) * width, p.columns), LANES):
-            own = results + i * COLUMNS + (column - panel * width)
+            own, left = results + i * COLUMNS + (column - panel * width), p.columns - column
             value = load(own) * load(own + LANES) if p.gate else load(own)
-            at, left = (row + i) * p.columns + column, p.columns - column
-            if address(p.residual):
-                value += load(p.residual + at, left)
-            store(p.y + at, value, left)
+            if address(residual):
+                value += load(residual + column, left)
+            store(y + column, value, left)
