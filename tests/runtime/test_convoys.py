@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -12,22 +13,41 @@ from tests.runtime.helpers import Recorder, info, model
 WIDTH, LAYERS, WORDS = 1024, 4, 50
 
 
-def wide():
-    """A lookup that can fail, between products with 16 MB of weights."""
+def floats(random, x, y):
+    weights = random.normal(0, 0.03, (WIDTH, WIDTH)).astype(np.float32)
+    return [helper.make_node("MatMul", [x, f"{y}_w"], [y])], {f"{y}_w": weights}
+
+
+def blocks(random, x, y):
+    """A step that joins: one call of its kernel has the rows of all members."""
+    codes = random.integers(0, 256, (WIDTH, WIDTH // 32, 32), np.uint8)
+    scales = random.uniform(1e-4, 4e-4, WIDTH * WIDTH // 32).astype(np.float32)
+    stored = {f"{y}_codes": codes, f"{y}_scales": scales}
+    sizes = {"K": WIDTH, "N": WIDTH, "bits": 8, "block_size": 32, "accuracy_level": 4}
+    node = helper.make_node("MatMulNBits", [x, *stored], [y], domain="com.microsoft", **sizes)
+    return [node], stored
+
+
+def wide(product):
+    """A lookup that can fail, and then products with residuals."""
     random = np.random.default_rng(0)
-    weights = {f"w{at}": random.normal(0, 0.03, (WIDTH, WIDTH)) for at in range(LAYERS)}
-    weights["table"] = random.normal(0, 1, (WORDS, WIDTH))
+    weights = {"table": random.normal(0, 1, (WORDS, WIDTH)).astype(np.float32)}
     nodes = [helper.make_node("Gather", ["table", "ids"], ["t0"])]
     for at in range(LAYERS):
+        own, stored = product(random, f"t{at}", f"p{at}")
         nodes += [
-            helper.make_node("MatMul", [f"t{at}", f"w{at}"], [f"p{at}"]),
-            helper.make_node("Tanh", [f"p{at}"], [f"t{at + 1}"]),
+            *own,
+            helper.make_node("Add", [f"p{at}", f"t{at}"], [f"s{at}"]),
+            helper.make_node("Tanh", [f"s{at}"], [f"t{at + 1}"]),
         ]
+        weights |= stored
     ids, y = info("ids", TensorProto.INT64, ["rows"]), info(f"t{LAYERS}", shape=["rows", WIDTH])
-    return model(nodes, [ids], [y], **{name: x.astype(np.float32) for name, x in weights.items()})
+    proto = onnx.load_from_string(model(nodes, [ids], [y], **weights))
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return proto.SerializeToString()
 
 
-QUERIES = [np.arange(first, first + 1 + first % 3) for first in range(40)]
+QUERIES = [np.arange(first, first + 1 + first % 6) for first in range(40)]
 
 
 @pytest.fixture
@@ -35,10 +55,11 @@ def recorder():
     return Recorder()
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[(floats, 1), (floats, 2), (blocks, 1), (blocks, 2)])
 def served(request, recorder):
-    with Runtime(threads=request.param, logger=recorder) as runtime:
-        network = runtime.load_blocking(wide(), profiling=True, async_enabled=True)
+    product, threads = request.param
+    with Runtime(threads=threads, logger=recorder) as runtime:
+        network = runtime.load_blocking(wide(product), profiling=True, async_enabled=True)
         yield runtime, network, [network.run(ids)[0] for ids in QUERIES]
 
 

@@ -33,7 +33,7 @@ def planner(function, *bounds):
 
 
 def answer(made, *arguments):
-    return made.plan(arguments).outputs[0][0]
+    return made.plan(arguments).shapes[0]
 
 
 def branch(a, b):

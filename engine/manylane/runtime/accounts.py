@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from manylane.errors import OverloadedError
 from manylane.graph import Array, DType
+from manylane.runtime.rooms import Rooms
 from manylane.runtime.weights import Block, Weights
 from manylane_workers import Job
 from manylane_workers.rules import state
@@ -130,8 +131,8 @@ class State:
         self.home: dict[State, None] | None = None
         """The states of the version that it is for. None while it is at its start."""
         self.values: list[Array] = []
-        self.rooms: list[Array | None] = []
-        """For each value, the memory that it begins, if it can grow there."""
+        self.rooms: Rooms | None = None
+        """The memory that its values begin, if they can grow there."""
         self.spilled: list[Spilled] = []
         self.nbytes, self.resident = 0, True
         self.claim: Claim | None = None

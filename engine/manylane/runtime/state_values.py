@@ -1,23 +1,15 @@
-"""The arrays of a state: as they start, as users see them, and as they grow."""
+"""The arrays of a state: as they start, and as users see them."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from manylane.errors import InputError
-from manylane.graph import Array, DType, StateSlot, Value
+from manylane.graph import Array, StateSlot, Value
 from manylane.runtime.conversion import convert
-from manylane.runtime.pages import Pages, round_up
-
-_GROWTH = 4
-_LEAST_ROOM_BYTES = 256 << 10
-"""Pages that are never touched cost nothing."""
 
 
 def first_values(slots: Sequence[StateSlot], inputs: Sequence[Value] | None) -> list[Array]:
@@ -65,19 +57,6 @@ def cut(slots: Sequence[StateSlot], values: Sequence[Array], length: int) -> lis
     if not all(slot.is_turned or slot.grows_along == 0 for slot in slots):
         return None
     return [value[:length] for value in values] if min(map(len, values)) >= length else None
-
-
-def new_rooms(kinds: Sequence[tuple[tuple[int, ...], DType] | None]) -> list[Array | None]:
-    """Memory for arrays of these shapes and types to grow in. It is all one mapping."""
-    sizes = [
-        max(_GROWTH * math.prod(kind[0]) * kind[1].itemsize, _LEAST_ROOM_BYTES) if kind else 0
-        for kind in kinds
-    ]
-    # Rooms that were a power of two apart would compete for the same lines of the caches.
-    strides = [round_up(size, mmap.PAGESIZE) + mmap.PAGESIZE for size in sizes]
-    *starts, total = itertools.accumulate(strides, initial=0)
-    whole = Pages(total, is_sparse=True).bytes
-    return [whole[at : at + size] if size else None for at, size in zip(starts, sizes, strict=True)]
 
 
 def _turned(slot: StateSlot, value: Array) -> Array:

@@ -6,6 +6,9 @@ cache. They are committed when the caller is given the answer, and not before.
 
 from __future__ import annotations
 
+import operator
+from itertools import compress, count
+
 import numpy as np
 
 from manylane.errors import InputError, UsageError
@@ -14,7 +17,8 @@ from manylane.runtime.conversion import check_array
 from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.request import Request
-from manylane.runtime.state_values import first_values, new_rooms
+from manylane.runtime.rooms import Rooms, bytes_of, new_rooms
+from manylane.runtime.state_values import first_values
 from manylane.vm import Lane, Run
 from manylane.vm.plan import Plan
 from manylane.vm.run import Empty
@@ -28,7 +32,9 @@ class StatefulRequest(Request):
     has_state = True
     _turn = 0
     _before: list[Array]
-    _rooms: list[Array | None] | None = None
+    _serving: Rooms | None = None
+    """What `extra_for` has found of the state's own rooms, for `begin`."""
+    _rooms: Rooms | None = None
     """Where its outputs of state are, if any of them can grow there."""
     _may_extend = True
 
@@ -54,19 +60,19 @@ class StatefulRequest(Request):
             super().prepare(detach, is_alone)
 
     def extra_for(self, plan: Plan) -> int:
-        rooms = self._rooms_that_serve(plan) or ()
-        kept = [x.nbytes for x, room in zip(self._before, rooms, strict=False) if room is not None]
-        return super().extra_for(plan) - sum(kept)
+        self._serving = rooms = self._rooms_that_serve(plan)
+        kept = compress(self._before, self._extends(plan)) if rooms else ()
+        return super().extra_for(plan) - sum(map(bytes_of, kept))
 
     def begin(self, run: Run, body: LinkedSegment, plan: Plan, empty: Empty = np.empty) -> int:
-        kinds, extends = plan.outputs[-len(self._before) :], self._extends(plan)
-        if not (self.carried and any(extends)):
-            return run.begin(body, plan, empty)
-        self._rooms = rooms = self._rooms_that_serve(plan) or new_rooms(
-            [kind if grows else None for kind, grows in zip(kinds, extends, strict=True)]
-        )
-        last = [np.ndarray(*kind, room) for kind, room in zip(kinds, rooms, strict=True)]
-        return run.begin(body, plan, empty, last)
+        shapes, dtypes = plan.shapes[-len(self._before) :], plan.dtypes[-len(self._before) :]
+        rooms = self._serving
+        if not rooms:
+            if not (self.carried and any(extends := self._extends(plan))):
+                return run.begin(body, plan, empty)
+            rooms = new_rooms(plan.output_sizes[-len(shapes) :], extends)
+        self._rooms = rooms
+        return run.begin(body, plan, empty, rooms.arrays(shapes, dtypes))
 
     def advance(self, lane: Lane, until_ns: int, borrowed: bool) -> int:
         with self.core.pool.lock:
@@ -78,7 +84,7 @@ class StatefulRequest(Request):
     def let_go(self) -> None:
         del self.values[len(self.model.ports.inputs) :]
         self.step = self.task = 0
-        self._before, self._rooms, self.pins_state = [], None, False
+        self._before, self._rooms, self._serving, self.pins_state = [], None, None, False
         super().let_go()
 
     def unpin_state(self) -> bool:
@@ -95,8 +101,8 @@ class StatefulRequest(Request):
 
     def result(self) -> Outputs:
         if self.error is None and self.outputs is not None:
-            count = len(self.model.ports.outputs)
-            self.outputs, after = self.outputs[:count], self.outputs[count:]
+            shown = len(self.model.ports.outputs)
+            self.outputs, after = self.outputs[:shown], self.outputs[shown:]
             if self.carried:
                 self._commit(after)
         return super().result()
@@ -114,21 +120,21 @@ class StatefulRequest(Request):
 
     def _extends(self, plan: Plan) -> list[bool]:
         first, extended = len(self.model.ports.inputs), plan.extended[-len(self._before) :]
-        return [position == at for at, position in enumerate(extended, first)]
+        return [*map(operator.eq, extended, count(first))]
 
-    def _rooms_that_serve(self, plan: Plan) -> list[Array | None] | None:
+    def _rooms_that_serve(self, plan: Plan) -> Rooms | None:
         """The state's own, if each cache can grow where it is."""
-        rooms = self.carried.rooms if self.carried and self._may_extend else []
-        if [room is not None for room in rooms] != self._extends(plan):
+        rooms = self.carried.rooms if self.carried and self._may_extend else None
+        if not rooms or rooms.grows != self._extends(plan):
             return None
-        pairs = zip(rooms, plan.output_sizes[-len(rooms) :], strict=True)
-        return rooms if all(room is None or size <= len(room) for room, size in pairs) else None
+        sizes = plan.output_sizes[-len(rooms.sizes) :]
+        return rooms if all(map(operator.le, sizes, rooms.sizes)) else None
 
     def _commit(self, after: list[Array]) -> None:
         core, state, slots = self.core, self.carried, self.model.program.executable.state
         assert state is not None and self.handle is not None
-        rooms = self._rooms or [None] * len(after)
-        for at in [at for at, room in enumerate(rooms) if room is None]:
+        rooms = self._rooms
+        for at in rooms.others if rooms else range(len(after)):
             if slots[at].may_be_omitted and not after[at].size:
                 after[at] = self._before[at]
             elif after[at].shape != self._before[at].shape and not slots[at].is_turned:

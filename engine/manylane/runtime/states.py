@@ -13,6 +13,7 @@ import numpy as np
 
 from manylane.graph import Array
 from manylane.runtime.accounts import Account, Spilled, State
+from manylane.runtime.rooms import Rooms, bytes_of
 from manylane.runtime.weights import WeightStore
 from manylane_workers import Keeper, Pool
 
@@ -26,12 +27,12 @@ class StateStore:
         state: State,
         home: dict[State, None],
         values: list[Array],
-        rooms: list[Array | None] | None = None,
+        rooms: Rooms | None = None,
     ) -> None:
         """With the pool's lock."""
-        nbytes = sum([value.nbytes for value in values])
+        nbytes = sum(map(bytes_of, values))
         self.clear(state)
-        state.values, state.rooms, state.nbytes = values, rooms or [None] * len(values), nbytes
+        state.values, state.rooms, state.nbytes = values, rooms, nbytes
         state.home, home[state], state.owner.states[state] = home, None, None
         self.count(state, True)
 
@@ -43,7 +44,7 @@ class StateStore:
         state.owner.states.pop(state, None)
         if state.home is not None:
             state.home.pop(state, None)
-        state.home, state.values, state.rooms, state.spilled = None, [], [], []
+        state.home, state.values, state.rooms, state.spilled = None, [], None, []
         state.nbytes, state.resident, state.is_parked = 0, True, False
 
     def discard(self, state: State) -> None:
@@ -87,7 +88,7 @@ class StateStore:
             raise
         with self._pool.lock:
             if state.values is values and not state.resident:  # or it has been set meanwhile
-                state.values, state.rooms, state.spilled = [], [None] * len(values), spilled
+                state.values, state.rooms, state.spilled = [], None, spilled
                 return
         self._free(spilled)
 

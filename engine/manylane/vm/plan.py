@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import operator
 import struct
 import sys
 from array import array
@@ -59,9 +60,10 @@ class Planner:
             [blueprint.parallel, blueprint.burden_ns, *itertools.chain(*shapes)], np.intp
         )
         edges = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=2))
-        self._outputs = [
-            (slice(*at), x.dtype) for at, x in zip(edges, blueprint.outputs, strict=True)
-        ]
+        self._shapes = [*itertools.starmap(slice, edges)]
+        self.dtypes = [each.dtype for each in blueprint.outputs]
+        self.itemsizes = [dtype.itemsize for dtype in self.dtypes]
+        self.extended = [each.extends for each in blueprint.outputs]
 
     def plan(self, arguments: Sequence[Any]) -> Plan | None:
         """None if they fail a guard. Raises `ModelError` if they fail a check."""
@@ -70,9 +72,9 @@ class Planner:
         address = data_address(words)
         answer = self._plan(self._description, address)
         if answer >= 0:
-            results = words[self._results].tolist()
-            outputs = [(tuple(results[part]), dtype) for part, dtype in self._outputs]
-            return Plan(self, words, address, answer, outputs, bool(results[0]), results[1])
+            results = tuple(words[self._results].tolist())
+            shapes = [*map(results.__getitem__, self._shapes)]
+            return Plan(self, words, address, answer, shapes, bool(results[0]), results[1])
         check, overflowed = divmod(-1 - answer, 2)
         if overflowed:
             raise ModelError("a size that follows from them is past the limit of 64 bits")
@@ -84,7 +86,7 @@ class Planner:
 class Plan:
     """A finished tape, which any number of runs can walk at once.
 
-    A run's arrays are its inputs, then one for each of `outputs` (a shape and a type).
+    A run's arrays are its inputs, then its outputs.
     """
 
     __slots__ = (
@@ -92,12 +94,14 @@ class Plan:
         "_words",
         "arena_bytes",
         "burden_ns",
+        "dtypes",
         "expected_ns",
+        "extended",
         "output_bytes",
         "output_sizes",
-        "outputs",
         "parallel",
         "route",
+        "shapes",
         "task",
     )
 
@@ -107,15 +111,17 @@ class Plan:
         words: Array,
         address: int,
         arena_bytes: int,
-        outputs: list[tuple[tuple[int, ...], Any]],
+        shapes: list[tuple[int, ...]],
         parallel: bool,
         burden_ns: int,
     ) -> None:
         self._blueprint, self._words = planner.blueprint, words
-        self.arena_bytes, self.outputs, self.parallel = arena_bytes, outputs, parallel
+        self.arena_bytes, self.parallel = arena_bytes, parallel
+        self.shapes, self.dtypes, self.extended = shapes, planner.dtypes, planner.extended
+        """For each output: its shape, its type, and the input whose memory it may be given."""
         self.burden_ns, self.route = burden_ns, id(planner.blueprint)
         """Plans with one route read the same weights in the same order."""
-        self.output_sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
+        self.output_sizes = [*map(operator.mul, map(math.prod, shapes), planner.itemsizes)]
         self.output_bytes = sum(self.output_sizes)
         self.expected_ns = sys.maxsize
         """What its latest runs took, if whoever runs it notes that."""
@@ -124,11 +130,6 @@ class Plan:
         task[layout.FIRST_STEP] = address + planner.steps_offset
         task[layout.TAPE] = address + planner.tape_offset
         task[layout.SHARED], task[layout.ARRAY_COUNT] = parallel, planner.arrays
-
-    @property
-    def extended(self) -> list[int | None]:
-        """For each output, the input whose memory it may be given."""
-        return [output.extends for output in self._blueprint.outputs]
 
     def costs(self) -> tuple[Array, Array]:
         """The ids of its layers, and the operations and bytes of each."""

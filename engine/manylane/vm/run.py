@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
 from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
@@ -99,14 +98,14 @@ class Run:
         Then `segment.step` can advance it as well as `advance` does. Call `conclude` after that.
         `last` are the last outputs, if the caller has made those.
         """
-        kinds, out = plan.outputs[: -len(last)] if last else plan.outputs, self._out
+        shapes, out = plan.shapes[: -len(last)] if last else plan.shapes, self._out
         if out:
             outputs = [
                 self._fitting(slot, out[slot], *kind) if slot in out else empty(*kind)
-                for slot, kind in enumerate(kinds)
+                for slot, kind in enumerate(zip(shapes, plan.dtypes, strict=False))
             ]
         else:
-            outputs = [*starmap(empty, kinds)]
+            outputs = [*map(empty, shapes, plan.dtypes)]
         outputs += last
         self.outputs = outputs
         self._enter(segment, plan, [*self._arrays, *outputs])
@@ -172,14 +171,14 @@ class Run:
             return True
         if request:
             plan = self.plan_for(request.segment, request.inputs)
-            request.outputs = [*starmap(np.empty, plan.outputs)]
+            request.outputs = [*map(np.empty, plan.shapes, plan.dtypes)]
             self._enter(request.segment, plan, request.inputs + request.outputs)
         return False
 
     def _enter(self, segment: LinkedSegment, plan: Plan, arrays: list[Array]) -> None:
         self._segment, self.plan, self._arrays = segment, plan, arrays
         self.task = task = plan.task[:]
-        task.extend(map(id, arrays))
+        task.fromlist([*map(id, arrays)])
         if self.layer_ns is not None:
             layers, costs = plan.costs()
             self.layer_costs[layers] += costs

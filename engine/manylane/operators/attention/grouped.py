@@ -77,6 +77,7 @@ def group_query_attention(
     expect_together(key=key, value=value)
     expect_together(past_key=past_key, past_value=past_value)
     expect_positive(num_heads=num_heads, kv_num_heads=kv_num_heads)
+    batch = emit("Shape", query, end=1)  # Inference would say the broadcast of all the inputs'.
     if key is None or value is None:
         heads = [num_heads, kv_num_heads, kv_num_heads]
         joined = split_heads(emit, query, sum(heads))
@@ -112,7 +113,9 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = Tensor.constant(np.zeros(1, query.dtype))
     weights = _softmax_with_sink(emit, scores, head_sink)
-    return merge_heads(emit, per_head_product(emit, weights, seen_value)), key, value
+    y = merge_heads(emit, per_head_product(emit, weights, seen_value))
+    shape = emit("Concat", batch, emit("Shape", y, start=1), axis=0)
+    return emit("Reshape", y, shape, allowzero=1), key, value
 
 
 def _given_positions(emit: Emitter, positions: Tensor, query: Tensor, total: Tensor) -> Tensor:
