@@ -43,8 +43,10 @@ Opsets {oldest} to {newest}, each with its own meaning.
 ## ONNX Runtime's operators
 
 The `com.microsoft` domain, and `SimplifiedLayerNormalization` in the default one. The weights of
-`MatMulNBits`, `MatMulBnb4`, `GatherBlockQuantized` and `DynamicQuantizeLSTM` are decoded to floats
-at load, and take the memory of floats. Weights that depend on an input are decoded in each run.
+`cpu` reads `MatMulNBits` and `GatherBlockQuantized`
+[as they are stored](backends.md#block-weights-on-cpu).
+`MatMulBnb4` and `DynamicQuantizeLSTM` are decoded to floats at load, and take the memory of floats.
+Weights that depend on an input are decoded in each run.
 
 {microsoft}
 

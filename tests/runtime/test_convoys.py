@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from manylane import InputError, Runtime
-from tests.runtime.helpers import Recorder, info, model
+from tests.runtime.helpers import Gate, Recorder, info, linear, model, rows, start
 
 WIDTH, LAYERS, WORDS = 1024, 4, 50
 
@@ -63,50 +63,48 @@ def served(request, recorder):
         yield runtime, network, [network.run(ids)[0] for ids in QUERIES]
 
 
-def largest_convoy(runtime, recorder):
-    runtime.close()
+async def queued(runtime, calls):
+    """Starts requests while all workers are held, so that they wait together."""
+    gate = Gate()
+    blocker = await runtime.load(linear(), debug_callback=gate)
+    held = [await gate.hold(blocker.infer(rows())) for _ in range(runtime.threads)]
+    tasks = [await start(call) for call in calls]
+    gate.opened.set()
+    await asyncio.gather(*held)
+    return tasks
+
+
+async def largest_convoy(runtime, recorder):
+    await runtime.aclose()
     return max(event["convoy"] for event in recorder.named("inference.profile"))
 
 
 @pytest.mark.parametrize("tenants", [1, 5])
-def test_members_have_the_bits_that_they_have_alone(served, recorder, tenants):
+async def test_members_have_the_bits_that_they_have_alone(served, recorder, tenants):
     runtime, network, alone = served
-
-    async def crowd():
-        calls = [network.infer(ids, tenant=f"t{at % tenants}") for at, ids in enumerate(QUERIES)]
-        return await asyncio.gather(*calls)
-
-    for _ in range(5):
-        for outputs, expected in zip(asyncio.run(crowd()), alone, strict=True):
-            assert outputs[0].tobytes() == expected.tobytes()
-    assert largest_convoy(runtime, recorder) > 2
+    calls = [network.infer(ids, tenant=f"t{at % tenants}") for at, ids in enumerate(QUERIES)]
+    for task, expected in zip(await queued(runtime, calls), alone, strict=True):
+        assert (await task)[0].tobytes() == expected.tobytes()
+    assert await largest_convoy(runtime, recorder) > 2
 
 
-def test_members_fail_and_are_cancelled_by_themselves(served, recorder):
+async def test_members_fail_and_are_cancelled_by_themselves(served, recorder):
     runtime, network, alone = served
-
-    async def crowd():
-        inputs = [ids + WORDS * (at % 4 == 1) for at, ids in enumerate(QUERIES)]
-        tasks = [asyncio.ensure_future(network.infer(ids)) for ids in inputs]
-        for task in tasks[2::4]:
-            await asyncio.sleep(0.001)
-            task.cancel()
-        return await asyncio.gather(*tasks, return_exceptions=True)
-
-    for _ in range(5):
-        for at, answer in enumerate(asyncio.run(crowd())):
-            if at % 4 == 1:
-                assert isinstance(answer, InputError)
-            elif at % 4 != 2 or not isinstance(answer, asyncio.CancelledError):
-                assert answer[0].tobytes() == alone[at].tobytes()
-    assert largest_convoy(runtime, recorder) > 2
+    inputs = [ids + WORDS * (at % 4 == 1) for at, ids in enumerate(QUERIES)]
+    tasks = await queued(runtime, map(network.infer, inputs))
+    for task in tasks[2::4]:
+        task.cancel()
+        await asyncio.sleep(0)
+    for at, answer in enumerate(await asyncio.gather(*tasks, return_exceptions=True)):
+        if at % 4 == 1:
+            assert isinstance(answer, InputError)
+        elif at % 4 != 2 or not isinstance(answer, asyncio.CancelledError):
+            assert answer[0].tobytes() == alone[at].tobytes()
+    assert await largest_convoy(runtime, recorder) > 2
 
 
-def test_runs_that_are_mostly_arithmetic_go_alone(served, recorder):
+async def test_runs_that_are_mostly_arithmetic_go_alone(served, recorder):
     runtime, network, _ = served
-
-    async def crowd():
-        await asyncio.gather(*(network.infer(np.arange(WORDS)) for _ in range(12)))
-
-    asyncio.run(crowd())
-    assert largest_convoy(runtime, recorder) == 1
+    calls = [network.infer(np.arange(WORDS)) for _ in range(6)]
+    await asyncio.gather(*await queued(runtime, calls))
+    assert await largest_convoy(runtime, recorder) == 1
