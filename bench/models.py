@@ -27,6 +27,8 @@ class Case:
     file: Path
     feed: Feed | None = None
     length: int | None = None
+    is_chaotic: bool = False
+    """Whether rounding grows so much in it that no two engines agree."""
 
     def inputs(self, network: ml.Network) -> Feed:
         """The zoo's inputs, or noise. Open dimensions are 1 for the first axis, or `length`."""
@@ -41,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models", nargs="*", help="files, or parts of names in the zoo; MODEL:N sets a length"
     )
     parser.add_argument("--zoo", type=Path, help="a folder with zoo.py; by default, all its models")
+    parser.add_argument(
+        "--wider", action="store_true", help="the zoo's list of other architectures"
+    )
 
 
 def cases(arguments: argparse.Namespace) -> Iterator[Case]:
@@ -55,15 +60,19 @@ def cases(arguments: argparse.Namespace) -> Iterator[Case]:
         if Path(model).is_file():
             yield Case(Path(model).name + label, Path(model), None, length)
             continue
-        names = [name for name in zoo.MODELS if model in name] if zoo else []
+        listed = (zoo.WIDER if arguments.wider else zoo.MODELS) if zoo else {}
+        names = [name for name in listed if model in name]
         if not names:
             raise SystemExit(f"{model!r} is neither a file nor in a zoo")
         for name in names:
-            yield Case(name + label, zoo.path(name), zoo.feed(name), length)
+            is_chaotic = "timing_only" in listed[name]
+            yield Case(name + label, zoo.path(name), zoo.feed(name), length, is_chaotic)
 
 
 def check(case: Case, network: ml.Network, feed: Feed, expected: list[Any]) -> float:
     """How far the network's answers are from a peer's. Ends the benchmark if that is too far."""
+    if case.is_chaotic:
+        return float("nan")
     answers = [*network.run(feed).values()], expected
     ours, theirs = (np.concatenate([_numbers(value) for value in each]) for each in answers)
     if _is_rough(network):
