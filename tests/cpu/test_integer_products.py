@@ -108,3 +108,35 @@ def test_quantized_winograd(dtype, zero, channels):
     parameters = [layer["parameters"] for layer in program(build, [x], "cpu").details]
     assert any("winograd" in each for each in parameters) != current_target().byte_dot
     check(build, x, steps=1)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    ("kernel", "channels", "filters", "group"),
+    [((7,), 22, 70, 1), ((3,), 12, 9, 3), ((3, 3), 5, 5, 5), ((1, 1), 900, 3, 1), ((), 33, 61, 1)],
+)
+def test_bare_sums_are_exact(kernel, channels, filters, group, dtype):
+    shape = (filters, channels // group, *kernel) if kernel else (channels, filters)
+    weights, weights_zero = noise(*shape, dtype=dtype), noise(filters, dtype=dtype)
+
+    def build(g, x, zero):
+        if not kernel:
+            return g.MatMulInteger(x, weights, zero, weights_zero), g.MatMulInteger(x, weights)
+        options = {"group": group, "pads": (1,) * 2 * len(kernel), "dilations": (2,) * len(kernel)}
+        given = g.ConvInteger(x, weights, zero, weights_zero, **options)
+        return given, g.ConvInteger(x, weights, **options)
+
+    x = noise(2, channels, *[17] * len(kernel), dtype=dtype)
+    check(build, x, np.array(77, dtype))
+
+
+@pytest.mark.parametrize("group", [1, 2, 20])
+def test_a_dynamic_convolution_is_moved_channels_last_and_fused(group):
+    def build(g, x):
+        q, scale, zero = g.DynamicQuantizeLinear(x, outputs=3)
+        weights = noise(20, 20 // group, 3, dtype=np.uint8)
+        sums = g.ConvInteger(q, weights, zero, np.uint8(120), group=group, pads=(1, 1))
+        return g.Add(g.Mul(g.Cast(sums, to=np.dtype(F)), g.Mul(scale, F(0.01))), noise(1, 20, 1))
+
+    ops = ["DynamicQuantizeLinear", "Transpose", "ConvInteger", "Transpose"]
+    check(build, noise(2, 20, 31), ops=ops)

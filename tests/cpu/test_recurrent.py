@@ -60,3 +60,18 @@ def test_a_length_out_of_range_is_refused(length):
     compiled = program(lambda g, x, n: g.LSTM(x, *weights(1, 4, 16, 5), n), inputs, "cpu")
     with pytest.raises(InputError, match=f"sequence_lens must be from 0 to 3, not {length}"):
         run_once(compiled, inputs)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "hidden"), [(4, 1, 21), (3, 14, 5), (2, 2, 520), (0, 2, 4), (3, 0, 4)]
+)
+def test_states_rounded_to_bytes(steps, batch, hidden):
+    """Weights this large would show a range that was taken from a part of the batch."""
+    w, r, bias = weights(2, 4, hidden, 5)
+    lengths, initial = np.arange(batch, dtype=np.int32) % 2 * steps, noise(2, batch, hidden)
+    inputs = w, 3 * r, bias, lengths if batch > 1 else None, initial
+
+    def build(g, x):
+        return g.RoundingLSTM(x, *inputs, outputs=3, direction="bidirectional")
+
+    check(build, noise(steps, batch, 5), ops=["RoundingLSTM"])

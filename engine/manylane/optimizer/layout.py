@@ -72,7 +72,7 @@ def _spatial(rewriter: Rewriter, layer: Layer) -> Replacement:
     if layer.attributes["channels_last"] or len(layer.outputs) > 1:
         return None
     x = layer.operand(0)
-    convolves = layer.op in ("Conv", "ConvTranspose")
+    convolves = layer.op in ("Conv", "ConvInteger", "ConvTranspose")
     rank = layer.operand(1).rank if convolves else x.rank
     if rank < 3:
         return None

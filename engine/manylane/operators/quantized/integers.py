@@ -23,7 +23,7 @@ from manylane.operators.checks import (
 from manylane.operators.definition import operator
 from manylane.operators.elements import FLOATS, QUANTIZED, REALS
 from manylane.operators.spatial.convolution import conv, conv_shape
-from manylane.operators.traits import BIT_EXACT, PRODUCTS, QUANTIZERS, ROW_BY_ROW, WINDOWED
+from manylane.operators.traits import BIT_EXACT, PRODUCTS, QUANTIZERS, SPATIAL, WINDOWED
 
 
 def quantized_shape(
@@ -226,7 +226,7 @@ def conv_integer_shape(
     "ConvInteger",
     shape=conv_integer_shape,
     dtype=integer_product_type,
-    traits=(ROW_BY_ROW, PRODUCTS, WINDOWED),
+    traits=(SPATIAL, PRODUCTS, WINDOWED),
     like=conv,
 )
 def conv_integer(

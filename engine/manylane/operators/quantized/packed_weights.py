@@ -268,8 +268,8 @@ def _rounded(x: Array) -> Array:
 @operator("RoundingLSTM", **cell_rules(4), like=rnn)
 @functools.wraps(lstm)
 def rounding_lstm(x: Array, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
-    """An LSTM whose weights see the input, and each step's state, quantized to 8 bits."""
-    call = inspect.signature(lstm).bind(_rounded(x), *inputs)
+    """An LSTM whose weights see each step's state, that of the whole batch, quantized to 8 bits."""
+    call = inspect.signature(lstm).bind(x, *inputs)
     call.apply_defaults()
     return run_lstm(call.arguments | attributes, seen=_rounded)
 
@@ -295,4 +295,5 @@ def dynamic_quantize_lstm(
 
     weights = decoded(w, w_scale, w_zero), decoded(r, r_scale, r_zero)
     attributes["input_forget"] = input_forget
+    x = emit("DequantizeLinear", *emit.several("DynamicQuantizeLinear", 3, x))
     return tuple(emit.several("RoundingLSTM", 3, x, *weights, *usual, **attributes))

@@ -13,7 +13,7 @@ from manylane.backends.cpu.ops.movement import lowering as movement
 from manylane.backends.cpu.ops.movement import views
 from manylane.backends.cpu.ops.normalization import groups, lines
 from manylane.backends.cpu.ops.products import fusion as products
-from manylane.backends.cpu.ops.products import matmul
+from manylane.backends.cpu.ops.products import matmul, spectra
 from manylane.backends.cpu.ops.quantization import lowering as dynamic
 from manylane.backends.cpu.ops.recurrent import lowering as recurrent
 from manylane.backends.cpu.ops.reductions import lowering as reductions
@@ -22,6 +22,7 @@ from manylane.backends.cpu.workload import CpuWorkload, Matcher
 
 _TYPES: list[type[CpuWorkload]] = [
     matmul.MatMul,
+    spectra.ShortTimeFourier,
     GroupedAttention,
     BlockTable,
     dynamic.DynamicQuantize,

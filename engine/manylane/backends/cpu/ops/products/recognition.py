@@ -25,7 +25,7 @@ class Linear:
     `scale` has one value or one per output channel. An input that is quantized at run time comes
     with `input_scale` and perhaps `input_zero`, as tensors. For a quantized `y`, its scale and
     zero point are folded into `scale`, `bias` and `bounds`. If it `is_gated`, the residual is not
-    added, but multiplies all that comes before it.
+    added, but multiplies all that comes before it. An int32 `y` is the sums as they are.
     """
 
     anchor: Layer
@@ -59,9 +59,8 @@ class Linear:
     def is_depthwise(self) -> bool:
         shape, groups = self.weights.shape, self.anchor.attributes.get("group", 1)
         small = len(shape) <= 4 and shape[-1] <= 31 and math.prod(shape[2:]) <= 256
-        return (
-            self.anchor.op != "ConvTranspose" and shape[:2] == (groups, 1) and groups > 1 and small
-        )
+        has_kernel = self.anchor.op != "ConvTranspose" and self.y.dtype != np.int32
+        return has_kernel and shape[:2] == (groups, 1) and groups > 1 and small
 
     def absorb(self, layer: Layer) -> None:
         self.part.append(layer)
@@ -80,7 +79,8 @@ class Linear:
 
 def find_linear(layer: Layer, links: Links) -> Linear | None:
     if layer.op in ("ConvInteger", "MatMulInteger"):
-        linear = _dynamically_quantized(layer, links)
+        if (linear := _dynamically_quantized(layer, links)) is None:
+            return _bare_sums(layer)
     elif layer.op in ("Conv", "ConvTranspose", "MatMul") and layer.output.dtype == np.float32:
         linear = _statically_quantized(layer, links) or _real(layer, links)
     else:
@@ -162,6 +162,17 @@ def _dynamically_quantized(layer: Layer, links: Links) -> Linear | None:
     linear.absorb(cast)
     linear.absorb(multiply)
     return linear
+
+
+def _bare_sums(layer: Layer) -> Linear | None:
+    """Integer sums that something else rescales, as when a bias is added to them first."""
+    linear, zero = _start(layer, layer.operand(0), layer.operand(1)), layer.input(2)
+    if not linear or (zero and zero.shape not in ((), (1,))):
+        return None
+    # Kernels read a zero point only beside a scale.
+    one = Tensor.constant(np.ones((), np.float32))
+    linear.input_scale, linear.input_zero, linear.scale = one, zero, np.ones(1)
+    return linear if _centre_weights(linear, layer.input(3)) else None
 
 
 def _is_per_row(tensor: Tensor | None, linear: Linear, links: Links) -> bool:

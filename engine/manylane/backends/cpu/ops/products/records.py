@@ -16,7 +16,7 @@ ANY_WINDOW = (0, 0, 0)
 class Ending(NamedTuple):
     """What becomes of sums within two bounds: float32, perhaps activated, or bytes of any sign.
 
-    With `is_gated`, the residual is a factor.
+    With `is_gated`, the residual is a factor. With `is_bare`, integer sums are stored as they are.
     """
 
     activation: Routine = None
@@ -24,6 +24,7 @@ class Ending(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
     is_gated: int = 0
+    is_bare: int = 0
 
 
 class Levels(NamedTuple):

@@ -35,7 +35,8 @@ class Weighted(CpuWorkload):
         if linear.activation != "none":
             activation = self.use("activations.activate", function=linear.activation)
         self.levels = Levels(linear.zero + flip, flip)
-        self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds, linear.is_gated)
+        flags = linear.is_gated, linear.y.dtype == np.int32
+        self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds, *flags)
         self.depth = linear.weights.size // linear.channels
         self.kernel_shape = linear.weights.shape[2:]
         self.sliding = {key: self.attributes[key] for key in _SLIDING if key in self.attributes}

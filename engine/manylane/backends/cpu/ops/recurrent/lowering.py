@@ -20,16 +20,17 @@ from manylane.backends.cpu.workload import FLOAT, CpuWorkload, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape
 from manylane.graph import Array, Layer
-from manylane.tracing import ceil_div, maximum, minimum
+from manylane.tracing import ceil_div, maximum, minimum, where
 
 _W, _R, _BIAS, _LENGTHS, _PEEPHOLES = 1, 2, 3, 4, 7
+_ROUNDING = "RoundingLSTM"
 _ITEM_NS = 80_000
 _UNDIVIDED_BYTES = 1 << 20  # beyond this, the blocks of each move are divided between items
 _ITEM_BYTES = 256 << 10
 
 
 class Recurrent(CpuWorkload):
-    ops = ("LSTM", "GRU", "RNN")
+    ops = ("LSTM", "GRU", "RNN", _ROUNDING)
     absorbed = (_W, _R, _BIAS, _PEEPHOLES)
 
     @classmethod
@@ -44,7 +45,7 @@ class Recurrent(CpuWorkload):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
-        self.cell = _cell(layer)
+        self.cell, self.rounds = _cell(layer), layer.op == _ROUNDING
         w, r = layer.operand(_W).array, layer.operand(_R).array
         directions, columns, self.hidden = r.shape
         bias, peepholes = layer.input(_BIAS), layer.input(_PEEPHOLES)
@@ -100,14 +101,21 @@ class Recurrent(CpuWorkload):
         chunk = blocks if size <= _UNDIVIDED_BYTES else max(blocks * _ITEM_BYTES // size, 1)
         move_ns = 50 + maximum(minimum(batch, rows), 2) * (size / 200 + 15 * blocks)
         flags = options["layout"], options["direction"] == "reverse", options.get("input_forget", 0)
-        shape = Sequences(steps, batch, directions, self.hidden, blocks, chunk, *map(int, flags))
+        sizes = steps, batch, directions, self.hidden, blocks, chunk
+        shape = Sequences._make((*sizes, *map(int, flags), int(self.rounds)))
         items = directions * -(-batch // rows) * -(-blocks // chunk)
-        return shape, items, maximum(math.floor(_ITEM_NS / move_ns), 1) if chunk == blocks else 1
+        span = maximum(math.floor(_ITEM_NS / move_ns), 1) if chunk == blocks else 1
+        # Rounding takes the range of every sequence's state, so items must then move in step.
+        return shape, items, where(batch > rows, 1, span) if self.rounds else span
+
+
+def _kind(layer: Layer) -> str:
+    return "LSTM" if layer.op == _ROUNDING else layer.op
 
 
 def _cell(layer: Layer) -> str:
     resets_first = layer.op == "GRU" and not layer.attributes["linear_before_reset"]
-    return "gru_reset_first" if resets_first else layer.op.lower()
+    return "gru_reset_first" if resets_first else _kind(layer).lower()
 
 
 def _activation(layer: Layer) -> str:
@@ -115,7 +123,7 @@ def _activation(layer: Layer) -> str:
     names = [name.lower() for name in layer.attributes["activations"] or ()]
     for squash in ("tanh", "relu"):
         one = {"RNN": [squash], "GRU": ["sigmoid", squash], "LSTM": ["sigmoid", squash, squash]}
-        if names in ([], one[layer.op], 2 * one[layer.op]):
+        if names in ([], one[_kind(layer)], 2 * one[_kind(layer)]):
             return squash
     return ""
 

@@ -24,7 +24,10 @@ def rows_at_once(registers: int) -> int:
 
 
 class Sequences(NamedTuple):
-    """Direction `d` runs backwards if `d` or `reverse` is set. An item takes `chunk` blocks."""
+    """Direction `d` runs backwards if `d` or `reverse` is set. An item takes `chunk` blocks.
+
+    If it `rounds`, the weights see a direction's hidden states quantized to bytes by their range.
+    """
 
     steps: int
     batch: int
@@ -35,6 +38,7 @@ class Sequences(NamedTuple):
     batch_first: int
     reverse: int
     input_forget: int
+    rounds: int
 
 
 class RecurrentStep(NamedTuple):

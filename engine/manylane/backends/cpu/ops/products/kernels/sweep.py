@@ -24,6 +24,7 @@ from manylane.backends.cpu.vectors import (
     local,
     prefetch,
     splat,
+    store,
     typed,
 )
 from manylane.backends.cpu.vectors.entry import Entry, call_routine, routine
@@ -141,6 +142,11 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 sums, count, starts, 1, shape.steps, weights, panel + 4 * OFFSET * columns, ahead
             )
             ahead = ahead[0] + shape.steps * ahead[1], ahead[1]
+        if is_integer and ending.is_bare:
+            for at in range(count * vectors):
+                line = typed(y + at // vectors * y_stride, sum_type)
+                store(line + at % vectors * LANES, sums[at])
+            return
         values = local(splat(np.float32(0)), size)
         if is_integer and itemsize == 1:
             for i in range(count):

@@ -1,11 +1,14 @@
 """Quantizing activations by their own range, at run time."""
 
+from typing import Any
+
 import numpy as np
 
 from manylane.backends.cpu.ops.quantization.records import QuantizeStep, RangesStep, RowsStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
+    Vector,
     clamp,
     convert,
     inline,
@@ -51,6 +54,13 @@ def _range(x: Floats, count: int) -> tuple[float, float]:
     return reduce_min(low), reduce_max(high)
 
 
+@inline
+def byte_levels(low: float, high: float) -> tuple[Any, Vector]:
+    """The scale and the zero point with which uint8 spans a range that includes zero."""
+    step = (high - low) / np.float32(255) if high != low else np.float32(1)
+    return step, clamp(round_even(splat(-low) / step), 0.0, 255.0)
+
+
 @kernel
 def ranges(item: int, p: RangesStep) -> None:
     p.y[2 * item], p.y[2 * item + 1] = _range(
@@ -62,8 +72,7 @@ def ranges(item: int, p: RangesStep) -> None:
 def quantize(item: int, p: QuantizeStep) -> None:
     """DynamicQuantizeLinear, given the `ranges` of its parts."""
     low, high = _range(p.extremes, p.extreme_count)
-    step = (high - low) / np.float32(255) if high != low else np.float32(1)
-    offset = clamp(round_even(splat(-low) / step), 0.0, 255.0)
+    step, offset = byte_levels(low, high)
     if item == 0:
         p.scale[0], p.zero[0] = step, reduce_max(offset)
     shift = convert(offset, np.int32)

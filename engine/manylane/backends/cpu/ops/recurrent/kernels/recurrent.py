@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manylane.backends.cpu.ops.products.kernels.registers import by_count
+from manylane.backends.cpu.ops.quantization.kernels.dynamic import byte_levels
 from manylane.backends.cpu.ops.recurrent.records import (
     GATES,
     KEPT,
@@ -30,6 +31,10 @@ from manylane.backends.cpu.vectors import (
     load,
     local,
     maximum,
+    minimum,
+    reduce_max,
+    reduce_min,
+    round_even,
     splat,
     store,
     typed,
@@ -70,7 +75,7 @@ class Options(NamedTuple):
 
 def recur(cell: str, activation: str) -> Entry:
     """`extras` has three vectors a block: an LSTM's peepholes, or the biases of a GRU's state."""
-    gates, moves = GATES[cell], MOVES_PER_STEP[cell]
+    gates, moves, can_round = GATES[cell], MOVES_PER_STEP[cell], cell == "lstm"
     squash = tanh if activation == "tanh" else _relu
     advance = {"rnn": _rnn, "gru": _gru, "gru_reset_first": _gru_finish, "lstm": _lstm}[cell](
         squash
@@ -103,9 +108,12 @@ def recur(cell: str, activation: str) -> Entry:
             if is_early:
                 recall_early(sums, own + before, panels, share, shape, step % 2)
             else:
-                recall(
-                    sums, own + (RESET * padded if late else before), panels, share, shape, step % 2
-                )
+                seen = own + (RESET * padded if late else before)
+                if can_round and shape.rounds:
+                    rounded = sums + share.rows * share.blocks * gates * LANES
+                    _round(rounded, seen, share, shape)
+                    seen = rounded
+                recall(sums, seen, panels, share, shape, step % 2)
             for index in range(share.rows):
                 row = share.row + index
                 place, output = _places(time, row, share.side, shape)
@@ -207,6 +215,22 @@ def _limit(x: Vector, bound: Any) -> Vector:
 @inline
 def _relu(x: Vector) -> Vector:
     return maximum(0.0, x)
+
+
+@inline
+def _round(target: Floats, h: Floats, share: Share, shape: Sequences) -> None:
+    """The share's states as DynamicQuantizeLinear over the whole batch would leave them."""
+    padded, apart = shape.blocks * LANES, STATE_ROWS * shape.blocks * LANES
+    lows = highs = splat(np.float32(0))
+    for row in range(-share.row, shape.batch - share.row):
+        for unit in range(0, shape.hidden, LANES):
+            values = load(h + row * apart + unit, shape.hidden - unit)
+            lows, highs = minimum(values, lows), maximum(values, highs)
+    step, zero = byte_levels(reduce_min(lows), reduce_max(highs))
+    for row in range(share.rows):
+        for at in range(row * apart, row * apart + padded, LANES):
+            code = clamp(round_even(load(h + at) / step) + zero, 0.0, 255.0)
+            store(target + at, (code - zero) * step)
 
 
 def _recaller(gates: int, first: int, count: int) -> Any:
