@@ -92,7 +92,7 @@ def test_convolution(window, channels, filters, groups):
     window=windows(),
     channels=sizes,
     filters=st.sampled_from([1, 5, 16]),
-    groups=st.sampled_from([1, 2]),
+    groups=st.sampled_from([1, 2, 19]),
 )
 def test_transposed_convolution(window, channels, filters, groups):
     image, kernel, options = window
@@ -100,6 +100,34 @@ def test_transposed_convolution(window, channels, filters, groups):
     options["pads"] = tuple(min(pad, 1) for pad in options["pads"])
     x = noise(2, *[size + 2 for size in image], groups * channels)
     check(lambda g, x: g.Relu(g.ConvTranspose(x, weights, bias, group=groups, **options)), x)
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(1, 1), (8, 1), (9, 3)])
+@pytest.mark.parametrize(("taps", "stride"), [(2, 2), (4, 2), (1, 3), (16, 8)])
+def test_transposed_rows_in_many_strips(channels, filters, taps, stride):
+    groups = 20 if channels == 1 else 1
+    weights, bias = noise(groups * channels, filters, taps), noise(groups * filters)
+    options = {"strides": (stride,), "pads": (taps // 2, 0), "output_padding": (1,)}
+
+    def build(g, x):
+        return g.Tanh(
+            g.ConvTranspose(x, weights, bias, group=groups, channels_last=True, **options)
+        )
+
+    check(build, noise(2, 3001, groups * channels), ops=["ConvTranspose"])
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters"),
+    [(1, 9, 1), (1, 16, 2), (19, 1, 1), (9, 1, 3), (9, 2, 2), (5, 4, 4), (3, 8, 8)],
+)
+@given(window=windows(widths=(1, 3, 3, 9), strides=(1, 1, 1, 2)))
+def test_filters_too_few_for_a_vector_keep_a_nan_to_themselves(groups, channels, filters, window):
+    image, kernel, options = window
+    weights, bias = noise(groups * filters, channels, *kernel), noise(groups * filters)
+    x = noise(2, *image, groups * channels)
+    x.flat[x.size // 3] = np.nan
+    check(lambda g, x: g.Relu(g.Conv(x, weights, bias, group=groups, **options)), x, ops=["Conv"])
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (2, 1, 6)])
@@ -125,6 +153,8 @@ def test_depthwise(taps, stride, dilation, height, width, channels, pad, tall):
         ((1, 7, 9, 32), 64, 2),
         ((1, 14, 11, 144), 128, 4),
         ((2, 7, 7, 144), 128, 2),
+        ((1, 13, 12, 37), 21, 4),
+        ((1, 12, 12, 150), 131, 4),
     ],
 )
 @pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 2, 1, 0)])
@@ -139,6 +169,20 @@ def test_winograd(shape, filters, size, pads):
     inputs = noise(*shape), noise(shape[0], *image, filters)
     assert program(build, inputs, "cpu").details[0]["parameters"]["winograd"] == size
     check(build, *inputs)
+
+
+@pytest.mark.parametrize(("frames", "gap"), [((), 2), ((), 3), ((3,), 1), ((2,), 2)])
+def test_winograd_with_gaps_and_over_the_frames_of_a_video(frames, gap):
+    single = [1] * len(frames)
+    options = {"dilations": (*single, gap, gap), "pads": (*[0] * len(frames), gap, 1) * 2}
+
+    def build(g, x):
+        y = g.Conv(x, noise(24, 20, *single, 3, 3), noise(24), channels_last=True, **options)
+        return g.MatMul(g.LeakyRelu(y), noise(24, 900))
+
+    x = noise(2, *frames, 21, 26, 20)
+    assert program(build, [x], "cpu").details[0]["parameters"]["winograd"] == 4
+    check(build, x)
 
 
 def test_winograd_is_not_used_where_weights_would_more_than_double():

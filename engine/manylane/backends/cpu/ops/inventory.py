@@ -17,6 +17,7 @@ from manylane.backends.cpu.ops.normalization.records import KINDS
 from manylane.backends.cpu.ops.products.records import (
     ACTIVATIONS,
     ANY_WINDOW,
+    NARROW_GROUPS,
     NARROW_WINDOWS,
     SHARED_WINDOWS,
 )
@@ -78,10 +79,13 @@ def _products(target: Target) -> _Variants:
     formats = formats_of(target)
     for kind in formats:
         yield from map(kind.kernel, kind.tiles(target))
-    for narrow, windows in ((False, SHARED_WINDOWS), (True, NARROW_WINDOWS)):
-        for (taps, stride, gap), integers in itertools.product((*windows, ANY_WINDOW), _BOTH):
-            window = {"taps": taps, "stride": stride, "dilation": gap}
-            yield "depthwise.depthwise", window | {"narrow": narrow, "integers": integers}
+    depthwise: list[tuple[bool, int, Sequence[tuple[int, ...]], Sequence[bool]]]
+    depthwise = [(False, 1, SHARED_WINDOWS, _BOTH), (True, 1, NARROW_WINDOWS, _BOTH)]
+    depthwise += [(False, n, NARROW_WINDOWS, (False,)) for n in NARROW_GROUPS if n < target.lanes]
+    for narrow, group, windows, integers in depthwise:
+        for taps, stride, gap in (*windows, ANY_WINDOW):
+            window = {"taps": [taps], "stride": [stride], "dilation": [gap], "group": [group]}
+            yield from _each("depthwise.depthwise", narrow=[narrow], integers=integers, **window)
     yield from _each("matrices.windows", staged=[kind.inputs.name for kind in formats])
     computed = Format.FLOAT32.best_tile(target, 2 * target.lanes)
     yield "matrices.pack", {"vectors": computed.vectors}

@@ -46,7 +46,11 @@ def block_transposer(rows: int, columns: int, packed: str = "") -> Any:
 
 def rearranger(order: Sequence[int]) -> Any:
     """Makes `rearranged(x)`, whose lanes are these lanes of `x`."""
-    return primitive(lambda code, x: Typed(x.type, shuffle(code, x.ir, x.ir, order)))
+
+    def rearranged(code: Any, x: Typed) -> Typed:
+        return Typed(VectorType(x.type.element, len(order)), shuffle(code, x.ir, x.ir, order))
+
+    return primitive(rearranged)
 
 
 @primitive

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from manylane.backends.cpu.ops.products import winograd
-from manylane.backends.cpu.ops.products.convolution import Depthwise, Transposed, Windowed
+from manylane.backends.cpu.ops.products.convolution import Windowed
+from manylane.backends.cpu.ops.products.depthwise import Depthwise
 from manylane.backends.cpu.ops.products.matmul import Dense
 from manylane.backends.cpu.ops.products.recognition import Linear, find_linear
+from manylane.backends.cpu.ops.products.transposed import FewFilters, Transposed
 from manylane.backends.cpu.ops.products.weighted import Weighted
 from manylane.backends.cpu.weights.choice import WIDENED_FROM_BYTES, fits_half
 from manylane.backends.cpu.weights.winograd import WinogradFormat
@@ -30,8 +32,9 @@ class _Builder:
             return winograd.Winograd(layer, settings, linear, self.squares)
         if linear.anchor.op == "ConvTranspose":
             return Transposed(layer, settings, linear)
-        if linear.is_depthwise:
-            return Depthwise(layer, settings, linear)
+        for kind in (Depthwise, FewFilters) if linear.is_convolution else ():
+            if kind.suits(linear, settings.target.lanes):
+                return kind(layer, settings, linear)
         in_place = linear.scale is None and not settings.bfloat16 and _is_matrix(linear)
         return (Dense if in_place else Windowed)(layer, settings, linear)
 

@@ -15,6 +15,7 @@ from manylane.operators import evaluate
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _SMOOTH = {"HardSwish": "hard_swish", "Sigmoid": "sigmoid", "Swish": "swish", "Tanh": "tanh"}
 _DEEPEST_INTEGER_SUM = 2**31 // 255**2
+_EXACT_IN_FLOAT32 = 2**24
 
 
 @dataclass
@@ -58,9 +59,12 @@ class Linear:
     @property
     def is_depthwise(self) -> bool:
         shape, groups = self.weights.shape, self.anchor.attributes.get("group", 1)
-        small = len(shape) <= 4 and shape[-1] <= 31 and math.prod(shape[2:]) <= 256
-        has_kernel = self.anchor.op != "ConvTranspose" and self.y.dtype != np.int32
-        return has_kernel and shape[:2] == (groups, 1) and groups > 1 and small
+        if self.anchor.op == "ConvTranspose" or groups <= 1 or shape[:2] != (groups, 1):
+            return False
+        if self.weights.dtype.kind == "f" or self.y.dtype == np.int32:
+            return self.y.dtype != np.int32
+        reach = np.abs(self.weights.reshape(groups, -1), dtype=np.int64).sum(1).max()
+        return bool(255 * reach < _EXACT_IN_FLOAT32)
 
     def absorb(self, layer: Layer) -> None:
         self.part.append(layer)

@@ -11,6 +11,8 @@ SHARED_WINDOWS = ((3, 1, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (5, 2, 1), (5, 1, 
 NARROW_WINDOWS = SHARED_WINDOWS[:2]
 """The same, for fewer channels than a vector has."""
 ANY_WINDOW = (0, 0, 0)
+NARROW_GROUPS = (2, 4, 8)
+"""Groups of so many channels and as many filters are computed side by side in one vector."""
 
 
 class Ending(NamedTuple):
@@ -110,6 +112,7 @@ class Tiling(NamedTuple):
     down: int
     across: int
     tiles: int
+    dilation: int
     x_pitch: int
     y_pitch: int
 
@@ -126,6 +129,7 @@ class DepthwiseStep(NamedTuple):
     x: Pointer
     weights: Floats
     y: Pointer
+    depth: Axis
     height: Axis
     width: Axis
     channels: int
@@ -174,7 +178,10 @@ class PackStep(NamedTuple):
 
 
 class OverlapStep(NamedTuple):
+    """The blocks of `width` count periods. With `weights`, x is the input of a depthwise layer."""
+
     x: Floats
+    weights: Floats
     header: Floats
     y: Floats
     depth: Axis
@@ -182,8 +189,6 @@ class OverlapStep(NamedTuple):
     width: Axis
     groups: int
     filters: int
-    pixels: int
-    chunk: int
     ending: Ending
 
 

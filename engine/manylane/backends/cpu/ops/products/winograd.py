@@ -33,22 +33,34 @@ _TILE_BYTES = 256 << 10
 
 def formats_for(linear: Linear, target: Target) -> Sequence[WinogradFormat]:
     """The formats that would speed this layer up, best first."""
-    if linear.anchor.op != "Conv" or linear.weights.shape[2:] != (3, 3):
-        return ()
     attributes, channels = linear.anchor.attributes, linear.weights.shape[:2]
-    steps = (*(attributes["strides"] or ()), *(attributes["dilations"] or ()), attributes["group"])
-    image = (linear.y.shape or ())[1:-1]
-    side = min((size for size in image if isinstance(size, int)), default=math.inf)
-    if set(steps) != {1} or side < 6 or any(count % target.lanes for count in channels):
+    if linear.anchor.op != "Conv" or linear.weights.shape[2:] not in ((3, 3), (1, 3, 3)):
         return ()
+    steps, gaps = attributes["strides"] or (), (attributes["dilations"] or (1, 1))[-2:]
+    pads_frames = linear.weights.ndim == 5 and any((attributes["pads"] or ())[::3])
+    if {*steps, attributes["group"]} != {1} or gaps[0] != gaps[1] or pads_frames:
+        return ()
+    sides = [size for size in (linear.y.shape or ())[-3:-1] if isinstance(size, int)]
+    side = min(sides, default=math.inf)
+    if side < 6:
+        return ()
+    if gaps[0] > 1:  # Tiles lie between each other's pixels, and more of them pass the edge.
+        waste = math.prod(ceil_div(size, 4 * gaps[0]) * 4 * gaps[0] / size for size in sides)
+        suits = linear.scale is None and waste <= 2.5 and (sides or gaps[0] <= 4)
+        return (LARGE_SQUARES,) if suits and _takes_floats(linear) else ()
     if linear.scale is not None:
         # VNNI multiplies bytes twice as fast as words, which is all that Winograd would gain.
         suits = not target.byte_dot and 32 <= min(channels) <= max(channels) <= _DEEPEST_INTEGER_SUM
-        return (INTEGER_SQUARES,) if suits else ()
-    if linear.y.exact or not 16 <= min(channels) <= max(channels) <= 4096:
+        is_whole = not any(count % target.lanes for count in channels)
+        return (INTEGER_SQUARES,) if suits and is_whole else ()
+    if not _takes_floats(linear):
         return ()
     is_roomy = side >= 10 and math.prod(channels) <= _LARGEST_FOR_4X4
     return (LARGE_SQUARES, SMALL_SQUARES) if is_roomy else (SMALL_SQUARES,)
+
+
+def _takes_floats(linear: Linear) -> bool:
+    return not linear.y.exact and all(16 <= count <= 4096 for count in linear.weights.shape[:2])
 
 
 class Winograd(Weighted):
@@ -72,13 +84,13 @@ class Winograd(Weighted):
 
     def emit(self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, *_: Any) -> None:
         panels, area = self.panels, self.stages.positions
-        down, across = (ceil_div(length, self.size) for length in y.shape[1:3])
-        tiles, x_pitch, y_pitch = (
-            x.shape[0] * down * across,
-            *map(_pitch, (panels.steps, self.channels)),
-        )
-        image = *x.shape[1:], *self.window(x).before, *y.shape[1:]
-        tiling = Tiling._make((*image, down, across, tiles, x_pitch, y_pitch))
+        geometry, lanes = self.window(x), self.target.lanes
+        gap = geometry.dilations[-1]
+        down, across = (ceil_div(length, self.size * gap) * gap for length in y.shape[-3:-1])
+        tiles = math.prod(x.shape[:-3]) * down * across
+        x_pitch, y_pitch = _pitch(panels.steps, lanes), _pitch(self.channels, lanes)
+        image = *x.shape[-3:], *geometry.before[-2:], *y.shape[-3:]
+        tiling = Tiling._make((*image, down, across, tiles, gap, x_pitch, y_pitch))
         shape = panels.sweep(area * y_pitch, panels.count, rows_outer=False)
 
         def step(
@@ -108,6 +120,7 @@ class Winograd(Weighted):
         step(split(tiles, area * tiling.filters / 4).items, products=products)
 
 
-def _pitch(words: int) -> int:
+def _pitch(words: int, lanes: int) -> int:
     """Off a multiple of 256 bytes, or a tile's positions would all fall in a few cache sets."""
+    words = ceil_div(words, lanes) * lanes
     return words if words % 64 else words + 16

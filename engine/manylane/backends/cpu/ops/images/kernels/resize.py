@@ -15,9 +15,12 @@ from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
     Pointer,
+    convert,
     fma,
     inline,
     kernel,
+    load,
+    load_lanes,
     prefetch,
     splat,
     store,
@@ -25,8 +28,12 @@ from manylane.backends.cpu.vectors import (
 )
 from manylane.backends.cpu.vectors.edges import load_like, rounded_for, spread, store_within
 from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.vectors.narrowing import join
+from manylane.backends.cpu.vectors.shuffles import pick, rearranger
 
 WIDE = 4 * LANES  # as many floats as make one vector of bytes
+TWO_VECTORS = 2 * LANES
+_evens, _odds = (rearranger(range(first, TWO_VECTORS, 2)) for first in (0, 1))
 
 
 class Taps(NamedTuple):
@@ -93,12 +100,31 @@ def _widen(
     strip: Floats, x: Any, room: int, tile: Tile, tiles: Regions, taps: Taps, decoding: Decoding
 ) -> None:
     """Resizes one source row along its width."""
-    if taps.each == 1:
+    is_inside = min(taps.indices[0], taps.indices[(tile.columns - 1) * taps.each]) >= 0
+    if tiles.channels == 1 and taps.each <= 2 and tile.columns >= LANES and is_inside:
+        _widen_plane(strip, x, tile.columns, taps, decoding)
+    elif taps.each == 1:
         _widen_by(1, strip, x, room, tile, tiles.channels, taps, decoding)
     elif taps.each == 2:
         _widen_by(2, strip, x, room, tile, tiles.channels, taps, decoding)
     else:
         _widen_by(taps.each, strip, x, room, tile, tiles.channels, taps, decoding)
+
+
+@inline
+def _widen_plane(strip: Floats, x: Any, columns: int, taps: Taps, decoding: Decoding) -> None:
+    """With one channel, the lanes are neighbouring columns."""
+    for vector in range(0, columns, LANES):
+        column = min(vector, columns - LANES)
+        indices, weights = taps.indices + column * taps.each, taps.weights + column * taps.each
+        values = convert(pick(x, indices), np.float32) - decoding.zero
+        if taps.each == 1:
+            values *= load(weights)
+        else:
+            others = convert(pick(x, indices + LANES), np.float32) - decoding.zero
+            pairs = join(values, others) * load_lanes(weights, TWO_VECTORS)
+            values = _evens(pairs) + _odds(pairs)
+        store(strip + column, values * decoding.gain)
 
 
 @inline

@@ -4,7 +4,7 @@ Bytes are multiplied in float32 lanes too. Their products and sums are whole num
 so the arithmetic is exactly that of integers, and x86 has no quicker way to go lane by lane.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -34,17 +34,23 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.entry import Entry
+from manylane.backends.cpu.vectors.shuffles import rearranger
 from manylane.backends.cpu.weights.formats import BIAS, SCALE, Format
 
 PIXELS = 8
 HEADER = Format.LANEWISE.header_rows * LANES
+Taps: TypeAlias = tuple[int, int, int, int]
+"""The first and the end of some taps, how many there are in all, and the elements between two."""
 
 
-def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: bool) -> Entry:
+def depthwise(
+    taps: int, stride: int, dilation: int, narrow: bool, integers: bool, group: int
+) -> Entry:
     """Weights are panels of one vector of channels, of which the last ends at the last channel.
 
     The first three options describe the width axis, whose padding is less than a window. If they
-    are zero, the axis may be anything. `narrow` is for fewer channels than a vector has.
+    are zero, the axis may be anything. `narrow` is for fewer channels than a vector has. A filter
+    reads all the channels of its `group`, and has a vector of weights for each at each tap.
     """
     source_type = np.uint8 if integers else np.float32
 
@@ -53,14 +59,17 @@ def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: boo
         value = load(place, channels) if narrow else load(place)
         return real_bytes(value, levels) if integers else convert(value, np.float32)
 
-    add_row = _shared_row(read, taps, stride, dilation) if taps else _any_row(read)
-    run_pixels = by_count(_pixels(add_row, narrow, integers), PIXELS)
+    add_tap, tap_floats = _adder(group, group), group * LANES
+    methods = read, add_tap, tap_floats
+    add_row = _shared_row(*methods, taps, stride, dilation) if taps else _any_row(*methods)
+    run_pixels = by_count(_pixels(add_row, tap_floats, narrow, integers), PIXELS)
 
     @kernel
     def run(item: int, p: DepthwiseStep) -> None:
         height, width, channels, levels = p.height, p.width, p.channels, p.levels
         rest, strip = divmod(item, width.blocks)
-        image, band = divmod(rest, height.blocks)
+        plane, band = divmod(rest, height.blocks)
+        image, layer = divmod(plane, p.depth.outputs)
         ys, xs = block_of(height, band), block_of(width, strip)
         scales, at = p.rescaling.scales, image * p.rescaling.per_image
         levels = Levels(zero_point(levels, p.rescaling.zeros, at), levels.flip)
@@ -68,29 +77,52 @@ def depthwise(taps: int, stride: int, dilation: int, narrow: bool, integers: boo
         factors = scale, levels, p.ending.itemsize, p.ending.low, p.ending.high
         parts, size, larger = even_parts(xs[1], PIXELS)
         line = width.size * channels
+        front, layers = _taps_inside(p.depth, layer, height.size * line)
         for row in range(ys[0], ys[0] + ys[1]):
-            top = row * height.stride - height.before
-            first, end = 0, height.taps
-            while first < end and top + first * height.dilation < 0:
-                first += 1
-            while first < end and top + (end - 1) * height.dilation >= height.size:
-                end -= 1
-            rows = first, end, height.taps, line * height.dilation
-            start = typed(p.x, source_type) + (image * height.size + top) * line
+            top, rows = _taps_inside(height, row, line)
+            start = ((image * p.depth.size + front) * height.size + top) * line
             pixel_bytes = channels * p.ending.itemsize
-            target = p.y + (image * height.outputs + row) * width.outputs * pixel_bytes
+            source = typed(p.x, source_type) + start
+            target = p.y + (plane * height.outputs + row) * width.outputs * pixel_bytes
             column = xs[0]
             for part in range(parts):
                 count, left = size + (part < larger), column * width.stride - width.before
-                places = start + left * channels, target + column * pixel_bytes
-                run_pixels(count, (places, left, width, rows, p.weights, channels, factors))
+                places = source + left * channels, target + column * pixel_bytes
+                run_pixels(
+                    count, (places, left, width, (layers, rows), p.weights, channels, factors)
+                )
                 activate_pixels(p.ending, places[1], count, channels, p.slopes)
                 column += count
 
     return run
 
 
-def _shared_row(read: Any, taps: int, stride: int, dilation: int) -> Any:
+@inline
+def _taps_inside(axis: Axis, output: int, pitch: int) -> tuple[int, Taps]:
+    """Where a window starts, and which of its taps are not in the padding."""
+    start, first, end = output * axis.stride - axis.before, 0, axis.taps
+    while first < end and start + first * axis.dilation < 0:
+        first += 1
+    while first < end and start + (end - 1) * axis.dilation >= axis.size:
+        end -= 1
+    return start, (first, end, axis.taps, pitch * axis.dilation)
+
+
+def _adder(group: int, members: int) -> Any:
+    """Makes `add(total, value, weights)`, for the first so many members of each group."""
+    if not members:
+        return inline(lambda total, _value, _weights: total)
+    add_earlier, at = _adder(group, members - 1), (members - 1) * LANES
+    share = rearranger([lane - lane % group + members - 1 for lane in range(LANES)])
+
+    @inline
+    def add(total: Vector, value: Vector, weights: Floats) -> Vector:
+        return fma(share(value), load(weights + at), add_earlier(total, value, weights))
+
+    return add
+
+
+def _shared_row(read: Any, add: Any, tap_floats: int, taps: int, stride: int, dilation: int) -> Any:
     """Each input is loaded once, for all the windows that it lies in."""
     reach = (taps - 1) * dilation
 
@@ -106,40 +138,46 @@ def _shared_row(read: Any, taps: int, stride: int, dilation: int) -> Any:
             for tap in range(taps):
                 pixel, rest = divmod(column - tap * dilation, stride)
                 if rest == 0 and 0 <= pixel < count:
-                    sums[pixel] = fma(value, load(weights + tap * LANES), sums[pixel])
+                    sums[pixel] = add(sums[pixel], value, weights + tap * tap_floats)
 
     return add_row
 
 
-def _any_row(read: Any) -> Any:
+def _any_row(read: Any, add: Any, tap_floats: int) -> Any:
     @inline
     def add_row(sums: Any, count: int, x: Any, left: int, width: Axis, reading: Any) -> None:
         weights, channels, levels = reading
+        span, step = (count - 1) * width.stride, width.stride * channels
         for tap in range(width.taps):
-            weight = load(weights + tap * LANES)
-            for pixel in range(count):
-                column = pixel * width.stride + tap * width.dilation
-                if 0 <= left + column < width.size:
-                    value = read(x + column * channels, channels, levels)
-                    sums[pixel] = fma(value, weight, sums[pixel])
+            column, weight = left + tap * width.dilation, weights + tap * tap_floats
+            first = x + tap * width.dilation * channels
+            if 0 <= column < width.size - span:
+                for pixel in range(count):
+                    value = read(first + pixel * step, channels, levels)
+                    sums[pixel] = add(sums[pixel], value, weight)
+            elif -span <= column < width.size:
+                for pixel in range(count):
+                    if 0 <= column + pixel * width.stride < width.size:
+                        value = read(first + pixel * step, channels, levels)
+                        sums[pixel] = add(sums[pixel], value, weight)
 
     return add_row
 
 
-def _pixels(add_row: Any, narrow: bool, integers: bool) -> Any:
+def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
     @inline
     def pixels(
         count: int,
         places: tuple[Any, Pointer],
         left: int,
         width: Axis,
-        rows: tuple[int, int, int, int],
+        taps: tuple[Taps, Taps],
         panel: Floats,
         channels: int,
         factors: tuple[float, Levels, int, float, float],
     ) -> None:
         """A constant `count` of pixels, for all channels. Taps in the padding are skipped."""
-        (x, y), (first, end, tall, row_step) = places, rows
+        (x, y), ((front, back, deep, layer_step), (first, end, tall, row_step)) = places, taps
         scale, levels, itemsize, low, high = factors
         zero = splat(np.float32(0))
         sums, spare = local(zero, PIXELS), typed(local(zero, 1), np.uint8)
@@ -148,9 +186,11 @@ def _pixels(add_row: Any, narrow: bool, integers: bool) -> Any:
             bias = load(panel + BIAS * LANES)
             for pixel in range(count):
                 sums[pixel] = zero if integers else bias
-            for row in range(first, end):
-                reading = panel + HEADER + row * width.taps * LANES, channels, levels
-                add_row(sums, count, x + (row * row_step + channel), left, width, reading)
+            for layer in range(front, back):
+                for row in range(first, end):
+                    weights = panel + (HEADER + (layer * tall + row) * width.taps * tap_floats)
+                    source = x + (layer * layer_step + row * row_step + channel)
+                    add_row(sums, count, source, left, width, (weights, channels, levels))
             for pixel in range(count if integers else 0):
                 sums[pixel] = fma(sums[pixel], load(panel + SCALE * LANES) * scale, bias)
             if integers and itemsize == 1:
@@ -165,6 +205,6 @@ def _pixels(add_row: Any, narrow: bool, integers: bool) -> Any:
                     write_floats(spare if narrow else target, sums + pixel, 1, low, high)
                     if narrow:
                         copy_few(target, spare, 4 * channels)
-            panel += HEADER + tall * width.taps * LANES
+            panel += HEADER + deep * tall * width.taps * tap_floats
 
     return pixels

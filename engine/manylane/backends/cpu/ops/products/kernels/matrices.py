@@ -95,6 +95,8 @@ def windows(staged: str) -> Entry:
         starts = typed(room, np.int64)
         room += 8 * shape.segments + 63 & -64
         staged_plane = extent(height, ys[1]) * staged_line
+        runs = shape.segments // (depth.taps * height.taps)  # A row of taps is one, or each is.
+        run_gap = (1 if width.unfolded else width.dilation) * channels * itemsize
         for tap in range(depth.taps):
             z = origin(depth, layer, tap)
             source = typed(p.x, source_type) + group * channels
@@ -106,7 +108,9 @@ def windows(staged: str) -> Entry:
             )
             for row in range(height.taps):
                 gap = 1 if height.unfolded else height.dilation
-                starts[tap * height.taps + row] = tap * staged_plane + row * gap * staged_line
+                start = tap * staged_plane + row * gap * staged_line
+                for run in range(runs):
+                    starts[(tap * height.taps + row) * runs + run] = start + run * run_gap
 
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]
         at = pixel * shape.y_stride + group * shape.columns

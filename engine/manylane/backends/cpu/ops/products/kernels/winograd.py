@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.products.kernels.finishing import (
-    activate_pixels,
     real_bytes,
     write_bytes,
     write_floats,
@@ -75,10 +74,16 @@ def _gather_four(m: Any, y: Any, step: int) -> None:
 
 
 @inline
+def _first(tile: int, size: int, gap: int) -> int:
+    """With gaps between their pixels, so many tiles lie within each other."""
+    return tile * size if gap == 1 else tile // gap * gap * size + tile % gap
+
+
+@inline
 def _corner(tiling: Tiling, tile: int, size: int) -> tuple[int, int, int]:
     rest, column = divmod(tile, tiling.across)
     image, row = divmod(rest, tiling.down)
-    return image, row * size, column * size
+    return image, _first(row, size, tiling.dilation), _first(column, size, tiling.dilation)
 
 
 def spread(size: int, integers: bool) -> Entry:
@@ -96,10 +101,10 @@ def spread(size: int, integers: bool) -> Entry:
         x, outside = typed(images, source_type), typed(padding, source_type)
         target, pitch = typed(room, spread_type), tiling.x_pitch * (2 if integers else 1)
         image, top, left = _corner(tiling, tile, size)
-        pixels = local(x, area)
+        pixels, gap = local(x, area), tiling.dilation
         for i in range(side):
             for j in range(side):
-                row, column = top - tiling.top + i, left - tiling.left + j
+                row, column = top - tiling.top + i * gap, left - tiling.left + j * gap
                 pixel = (image * tiling.height + row) * tiling.width + column
                 inside = (
                     (row >= 0) & (row < tiling.height) & (column >= 0) & (column < tiling.width)
@@ -107,7 +112,8 @@ def spread(size: int, integers: bool) -> Entry:
                 pixels[i * side + j] = x + pixel * tiling.channels if inside else outside
         zero = splat(np.float32(0))
         line, result, half = local(zero, side), local(zero, side), local(zero, area)
-        for channel in range(0, tiling.channels, LANES):
+        for vector in range(0, tiling.channels, LANES):
+            channel = min(vector, tiling.channels - LANES)
             for i in range(side):
                 for j in range(side):
                     line[j] = read(load(pixels[i * side + j] + channel), levels)
@@ -137,11 +143,16 @@ def gather(size: int, in_bytes: bool) -> Entry:
     ) -> None:
         """`header` is the bias, then the slopes."""
         image, top, left = _corner(tiling, tile, size)
-        rows, columns = min(size, tiling.out_height - top), min(size, tiling.out_width - left)
+        rows = columns = 0
+        gap, pitch = tiling.dilation, tiling.dilation * tiling.filters
+        for i in range(size):
+            rows += top + i * gap < tiling.out_height
+            columns += left + i * gap < tiling.out_width
         corner = ((image * tiling.out_height + top) * tiling.out_width + left) * tiling.filters
         zero = splat(np.float32(0))
         line, result, half = local(zero, side), local(zero, size), local(zero, room)
-        for channel in range(0, tiling.filters, LANES):
+        for vector in range(0, tiling.filters, LANES):
+            channel = min(vector, tiling.filters - LANES)
             bias = load(header + channel)
             for j in range(side):
                 for i in range(side):
@@ -151,14 +162,19 @@ def gather(size: int, in_bytes: bool) -> Entry:
                 transform(half + i * side, result, 1)
                 for j in range(size):
                     if j < columns:
-                        at = corner + (i * tiling.out_width + j) * tiling.filters + channel
+                        at = corner + (i * tiling.out_width + j) * pitch + channel
                         result[j] += bias
                         if address(residual):
                             result[j] += load(residual + at)
                         write(y + at * itemsize, result + j, 1, ending.low, ending.high)
-        for i in range(rows):
-            pixels = y + 4 * (corner + i * tiling.out_width * tiling.filters)
-            activate_pixels(ending, pixels, columns, tiling.filters, header + tiling.filters)
+        for i in range(rows if ending.activation else 0):
+            pixels, slopes = (
+                y + 4 * (corner + i * tiling.out_width * pitch),
+                header + tiling.filters,
+            )
+            call_routine(
+                ending.activation, pixels, pitch, pixels, pitch, columns, tiling.filters, slopes
+            )
 
     return gather_tile
 
