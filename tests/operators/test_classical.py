@@ -170,11 +170,21 @@ def test_counting_words():
     check("TfIdfVectorizer", text, mode="TFIDF", weights=numbers(4), **settings, **shared)
 
 
+@pytest.mark.parametrize(("least", "most", "skips"), [(1, 3, 0), (2, 3, 2), (3, 3, 1), (1, 1, 5)])
+def test_counting_longer_grams(least, most, skips):
+    pool = {"pool_int64s": [2, 0, 0, 1, 1, 1, 0, 1, 2, 2, 2, 0], "ngram_counts": [0, 2, 6]}
+    lengths = {"min_gram_length": least, "max_gram_length": most, "max_skip_count": skips}
+    x = Fed(np.random.default_rng(0).integers(0, 4, (3, 90)))
+    check("TfIdfVectorizer", x, mode="TF", ngram_indexes=[5, 1, 0, 7, 2, 3], **pool, **lengths)
+
+
 @pytest.mark.parametrize(
     "rule",
     [
         {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2, "mark": 0},
         {"separators": [" ", "(,|;)"], "mincharnum": 1, "mark": 1},
+        {"tokenexp": r"\b\w\w+\b", "mincharnum": 1, "mark": 0},
+        {"tokenexp": r"[\da-n']+", "mincharnum": 1, "mark": 1},
         {"separators": [""], "mincharnum": 1, "mark": 0},
         {"tokenexp": ".", "mincharnum": 1, "mark": 1},
         {"tokenexp": "[a-z]|[a-z]+,[a-z]+", "mincharnum": 1, "mark": 0},
@@ -192,6 +202,7 @@ def test_tokenizer(rule):
     ("op", "attributes", "expected"),
     [
         ("DictVectorizer", {"int64_vocabulary": [3, 7, 1]}, [[2.5, 0, 4]]),
+        ("DictVectorizer", {"int64_vocabulary": [3, 7, 3]}, [[2.5, 0, 2.5]]),
         ("CastMap", {}, [[4, 2.5]]),
         ("CastMap", {"map_form": "SPARSE", "max_map": 5, "cast_to": "TO_INT64"}, [[0, 4, 0, 2, 0]]),
     ],

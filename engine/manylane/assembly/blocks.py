@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def assemble(
     """
     assembler = _Assembler(graph, backends, keep, layer_by_layer)
     with graph.profiler.phase("packing"):
-        body, wrappers = assembler.whole(graph)
+        body, encoder, encoded, wrappers = assembler.whole(graph)
     with graph.profiler.phase("kernels"):
         assembler.load_kernels()
     with graph.profiler.phase("tracing"):
@@ -60,11 +61,22 @@ def assemble(
         metadata=graph.metadata,
         layers=layers,
         body=body,
+        encoder=encoder,
+        encoded=encoded,
         wrappers=wrappers,
         is_native=is_native,
         details=[assembler.describe(layer) for layer in assembler.infos],
     )
     return Assembly(executable, assembler.workloads, tracers)
+
+
+class _Whole(NamedTuple):
+    """Fields of an `Executable`."""
+
+    body: Segment | Block
+    encoder: Call | None
+    encoded: tuple[int, ...]
+    wrappers: dict[int, Call]
 
 
 class _Numbering:
@@ -105,22 +117,28 @@ class _Assembler:
         self._arranged: dict[Layer, NativeWorkload] = {}
         self._tracers: dict[Segment, Tracer] = {}
 
-    def whole(self, graph: Graph) -> tuple[Segment | Block, dict[int, Call]]:
+    def whole(self, graph: Graph) -> _Whole:
         """One segment if that can be the whole graph, which spares a run the generator."""
-        wrappers = {layer.output: layer for layer in graph.layers if self._only_wraps(layer)}
+        read = Counter(tensor for layer in graph.layers for tensor in layer.operands)
+        wrappers = {x.output: x for x in graph.layers if self._only_wraps(x) and not read[x.output]}
         outputs = [wrappers[x].operand(0) if x in wrappers else x for x in graph.outputs]
-        rest = partition([x for x in graph.layers if x.output not in wrappers], self.native)
+        layers = [layer for layer in graph.layers if layer.output not in wrappers]
+        first = layers.pop(0) if layers and self._only_encodes(layers[0], graph, read) else None
+        numbers = dict(zip(first.operands, first.outputs, strict=False)) if first else {}
+        inputs, rest = [numbers.get(x, x) for x in graph.inputs], partition(layers, self.native)
         is_plain = not self._layer_by_layer and all(
-            t.kind == "tensor" and t.dtype.kind in "biuf" for t in (*graph.inputs, *outputs)
+            t.kind == "tensor" and t.dtype.kind in "biuf" for t in (*inputs, *outputs)
         )
         if not (is_plain and len(rest) == 1 and isinstance(rest[0], Stretch)):
-            return self._block(graph), {}
+            return _Whole(self._block(graph), None, (), {})
         calls = {
             slot: Call(self.infos[layer], layer.attributes, {})
             for slot, layer in enumerate(map(wrappers.get, graph.outputs))
             if layer
         }
-        return self._segment(rest[0], graph.inputs, outputs), calls
+        encoder = Call(self.infos[first], first.attributes, {}) if first else None
+        encoded = tuple(map(graph.inputs.index, numbers))
+        return _Whole(self._segment(rest[0], inputs, outputs), encoder, encoded, calls)
 
     def load_kernels(self) -> None:
         for name, backend in self.native.items():
@@ -141,8 +159,19 @@ class _Assembler:
         return describe(layer, self.infos[layer], kernels, sum(x.nbytes for x in weights))
 
     def _only_wraps(self, layer: Layer) -> bool:
-        """ZipMap ends nearly every exported classifier, and only turns an output into dicts."""
-        return layer.op == "ai.onnx.ml.ZipMap" and is_built_in(self._backends[layer.backend])
+        """Nearly every exported classifier ends by turning numbers into dicts, or into names."""
+        names = layer.op == "Lookup" and layer.output.dtype.hasobject
+        wraps = names or layer.op == "ai.onnx.ml.ZipMap"
+        return wraps and is_built_in(self._backends[layer.backend])
+
+    def _only_encodes(self, layer: Layer, graph: Graph, read: Counter[Tensor]) -> bool:
+        """Whether it numbers the strings of inputs that nothing else reads."""
+        return (
+            layer.op == "Intern"
+            and is_built_in(self._backends[layer.backend])
+            and len(layer.inputs) == len(layer.outputs)
+            and all(read[x] == 1 and x in graph.inputs for x in layer.operands)
+        )
 
     def _block(self, graph: Graph) -> Block:
         parts = partition(graph.layers, self.native, layer_by_layer=self._layer_by_layer)

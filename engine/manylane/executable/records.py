@@ -119,6 +119,7 @@ class Executable:
     """
     state: further inputs of `body`, and as many further outputs.
     has_independent_rows: whether requests may be joined along their first axis.
+    encoder: where `body` is a segment, a call that turns the inputs `encoded` into numbers for it.
     wrappers: where `body` is a segment, the calls that turn some outputs into Python values.
     is_native: whether kernels do all the work. Only they can pause at any moment.
     details: each layer as the log describes it.
@@ -133,6 +134,8 @@ class Executable:
     metadata: dict[str, bytes]
     layers: tuple[LayerInfo, ...]
     body: Segment | Block
+    encoder: Call | None
+    encoded: tuple[int, ...]
     wrappers: dict[int, Call]
     is_native: bool
     details: list[dict[str, Any]]

@@ -18,6 +18,7 @@ A meaning raises `ModelError` for values that it cannot take. Any other exceptio
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import typing
@@ -30,7 +31,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike
 
-from manylane.graph import Kind, Shape, Tensor, Value
+from manylane.graph import Array, Kind, Shape, Tensor, Value
 from manylane.operators.elements import ANYTHING, Elements
 
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
@@ -86,6 +87,7 @@ class Operator:
     traits: what passes and backends may assume of it.
     is_composite: `compute` is an expansion, and takes the place of all rules. See `composite.py`.
     like: for a `compute` that takes `**attributes`, the function whose attributes those are.
+    bind: builds what depends on the attributes alone, and gives the meaning of the inputs.
     """
 
     name: str
@@ -100,6 +102,7 @@ class Operator:
     traits: tuple[Trait, ...] = ()
     is_composite: bool = False
     like: Callable[..., Any] | None = None
+    bind: Callable[..., Callable[..., Any]] | None = None
 
     def __post_init__(self) -> None:
         for trait in self.traits:
@@ -172,3 +175,25 @@ def operator(name: str, **rules: Any) -> Callable[[Meaning], Meaning]:
         return compute
 
     return define
+
+
+def tabled(name: str, inputs: Callable[..., Any], **rules: Any) -> Callable[[Meaning], Meaning]:
+    """For an operator that makes tables of its attributes, which a network does once, at load.
+
+    The decorated function takes the attributes, and gives a function with the signature of
+    `inputs`. No rule is asked before that one runs, so it checks shapes and sizes itself.
+    """
+
+    def define(bind: Meaning) -> Meaning:
+        def compute(*values: Value, **attributes: Any) -> Any:
+            return bind(**attributes)(*values)
+
+        functools.update_wrapper(compute, inputs)
+        OPERATORS.defined[name] = Operator(name, compute, like=bind, bind=bind, **rules)
+        return bind
+
+    return define
+
+
+def one_tensor(x: Array) -> None:
+    """The inputs of most `tabled` operators."""

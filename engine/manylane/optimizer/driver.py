@@ -27,6 +27,7 @@ from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
 from manylane.optimizer.shuffles import recognise_channel_shuffles
 from manylane.optimizer.state import WantedState, choose_pairs, make_slots
+from manylane.optimizer.strings import intern_strings
 
 _PASSES: tuple[Callable[[Graph], bool], ...] = (
     widen_half_precision,
@@ -78,6 +79,8 @@ def optimize(
             with graph.profiler.phase("prove_rows_independent"), suppress(UnsupportedError):
                 prove_rows_independent(graph)
                 graph.has_independent_rows = True
+        with graph.profiler.phase("intern_strings"):
+            intern_strings(graph)
         with graph.profiler.phase("assign_backends"):
             return assign(graph, backends, _optimized_expansion)
 

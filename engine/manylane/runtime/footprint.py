@@ -27,7 +27,7 @@ def fixed_bytes(model: Model) -> int:
     """About the most that a loaded network takes besides its weights. It cannot be evicted."""
     executable = model.program.executable
     metadata = sum(map(len, executable.metadata.values()))
-    return (40 << 10) + (7 << 10) * len(executable.layers) + metadata
+    return (40 << 10) + (7 << 10) * len(executable.layers) + metadata + model.table_bytes
 
 
 class Footprint:

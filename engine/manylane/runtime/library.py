@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from manylane.errors import ModelError
 from manylane.executable import Segment
+from manylane.executable.tables import table_bytes
 from manylane.faults import foreign
 from manylane.graph import Graph
 from manylane.profiling.profiler import Profiler
@@ -39,6 +40,7 @@ class Model:
     """Whether kernels do all the work. Only they can pause at any moment."""
     key: str | None
     """Equal for loads that can share it. It is also its name in the cache."""
+    table_bytes: int
 
 
 Opened: TypeAlias = tuple[Model, Weights]
@@ -191,7 +193,8 @@ def _model(
     program: Program, fallbacks: list[dict[str, Any]], key: str | None, observed: bool
 ) -> Model:
     ports = Ports(program.inputs, program.outputs, program.executable.aliases)
-    return Model(program, ports, fallbacks, program.executable.is_native and not observed, key)
+    is_native = program.executable.is_native and not observed
+    return Model(program, ports, fallbacks, is_native, key, table_bytes(program.executable))
 
 
 def _is_repeatable(source: Located, properties: Properties) -> bool:

@@ -201,6 +201,8 @@ class Network:
             core.keeper.start_ticking()
         ports = request.model.ports
         request.values = ports.bind(inputs, self._import_inputs)
+        if ports.has_strings:
+            request.model.program.encode(request.values)
         if out is not None:
             request.out = ports.bind_out(out, inputs, self._import_outputs)
         if handle is not None:

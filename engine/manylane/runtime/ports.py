@@ -13,15 +13,16 @@ from manylane.graph import Array, TensorInfo, Value
 from manylane.runtime.conversion import check_array, convert, obstacle
 
 _OVERLAP_EFFORT = 10_000
+_STR = frozenset([str])
 
 
 class _Input:
-    __slots__ = ("dtype", "info", "name", "passed_shape")
+    __slots__ = ("dtype", "holds_strings", "info", "name", "passed_shape")
 
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
         self.name = info.name
-        self.dtype = info.dtype
+        self.dtype, self.holds_strings = info.dtype, info.dtype.hasobject
         self.passed_shape: tuple[int, ...] | None = None
         """The last shape that passed the full check, which a plain array need not repeat."""
 
@@ -36,6 +37,7 @@ class Ports:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.positions = {info.name: index for index, info in enumerate(outputs)}
+        self.has_strings = any(info.dtype.hasobject for info in inputs)
         self._inputs = tuple(map(_Input, inputs))
         self._names = {info.name for info in inputs}
         self._aliases = aliases
@@ -52,9 +54,10 @@ class Ports:
                 or type(value) is not np.ndarray
                 or value.dtype is not port.dtype
                 or value.shape != port.passed_shape
+                or (port.holds_strings and not _STR.issuperset(map(type, value.ravel().tolist())))
             ):
                 value = convert(port.info, value, in_place=in_place)
-                if port.info.kind == "tensor" and not port.dtype.hasobject:
+                if port.info.kind == "tensor":
                     port.passed_shape = value.shape
             values.append(value)
         return values

@@ -71,7 +71,10 @@ class Linker:
         """A call's bare meaning."""
         from manylane.operators import OPERATORS  # which a network of kernels alone never needs
 
-        return partial(OPERATORS[call.layer.op].compute, **call.attributes)
+        definition = OPERATORS[call.layer.op]
+        if definition.bind:
+            return definition.bind(**call.attributes)
+        return partial(definition.compute, **call.attributes)
 
     def _action(self, stage: Stage) -> Action:
         action: Action

@@ -32,9 +32,19 @@ class Program:
         linker, body = Linker(workloads, tracers, observer), executable.body
         self.body = linker.segment(body) if isinstance(body, Segment) else linker.block(body)
         self.wrappers = {slot: linker.wrapper(call) for slot, call in executable.wrappers.items()}
+        self._encoder = executable.encoder and linker.wrapper(executable.encoder)
+
+    def encode(self, inputs: list[Value]) -> None:
+        """Puts numbers in the place of the strings that `body` takes as numbers."""
+        if self._encoder:
+            slots = self.executable.encoded
+            numbers = self._encoder(*map(inputs.__getitem__, slots))
+            for index, slot in enumerate(slots):
+                inputs[slot] = numbers[index]
 
     def start(
         self, inputs: Sequence[Value], out: Mapping[int, Array] | None = None, timed: bool = False
     ) -> Run:
         """`inputs` and `out` are used in place: C-contiguous, native, and of the right types."""
+        self.encode(inputs := list(inputs))
         return Run(self, inputs, out, timed)

@@ -100,6 +100,7 @@ class Run:
         """
         shapes, out = plan.shapes[: -len(last)] if last else plan.shapes, self._out
         if out:
+            out = {slot: each for slot, each in out.items() if slot not in self._program.wrappers}
             outputs = [
                 self._fitting(slot, out[slot], *kind) if slot in out else empty(*kind)
                 for slot, kind in enumerate(zip(shapes, plan.dtypes, strict=False))
@@ -148,10 +149,15 @@ class Run:
         return self.plan is not None and self.task[FAILED_STATUS] == OVERLAPS
 
     def conclude(self) -> None:
-        """Turns the outputs that are not tensors into Python's values."""
+        """Turns the outputs that are not tensors of numbers into Python's values."""
         for slot, wrap in self._program.wrappers.items():
-            with blame(f"output {self._program.outputs[slot].name!r}", InputError):
+            try:
                 self.outputs[slot] = wrap(self.outputs[slot])
+            except Exception:  # Entering `blame` first would take as long as a small `wrap`.
+                with blame(f"output {self._program.outputs[slot].name!r}", InputError):
+                    raise
+            if self._out and slot in self._out:
+                self.outputs[slot] = self._hand_over(slot, self.outputs[slot])
 
     def fault(self) -> InputError:
         """What it means that its task has failed."""

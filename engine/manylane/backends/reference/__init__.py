@@ -44,6 +44,15 @@ def workloads_of(body: Segment | Block) -> dict[Call, Workload]:
 def _workload(op: str, name: str, attributes: dict[str, Any], count: int) -> Workload:
     """It holds no tensor, so that it keeps no second copy of the weights alive."""
     definition, description = OPERATORS[op], f"{op} {name!r}"
+    if definition.bind:
+        meaning, blamed = definition.bind(**attributes), blame(description, InputError)
+
+        def run_bound(*values: Value) -> Sequence[Value]:
+            with blamed:
+                results = meaning(*values)
+            return results[:count] if isinstance(results, tuple) else [results]
+
+        return run_bound
 
     def run(*values: Value) -> Sequence[Value]:
         with blame(description, InputError), one_blas_thread(values):

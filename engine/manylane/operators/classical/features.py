@@ -1,9 +1,10 @@
-"""ai.onnx.ml's preprocessing: scaling, imputing, encoding, and conversions to and from maps."""
+"""ai.onnx.ml's preprocessing: scaling, imputing, and conversions to and from maps."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from numbers import Integral
 from typing import Any, Literal
 
@@ -25,10 +26,9 @@ from manylane.operators.classical.predictors import (
     labels_of,
 )
 from manylane.operators.composite import composite
-from manylane.operators.definition import always, operator, same_shape
-from manylane.operators.elements import FLOATS, INTEGERS, REALS, Elements, family
+from manylane.operators.definition import one_tensor, operator, tabled
+from manylane.operators.elements import FLOATS, INTEGERS, REALS, family
 from manylane.operators.emitter import Emitter
-from manylane.operators.traits import JUMPS
 
 
 @composite("ai.onnx.ml.Scaler")
@@ -98,106 +98,6 @@ def feature_vectorizer(emit: Emitter, *inputs: Tensor, inputdimensions: Integers
     return emit("Concat", *parts, axis=1)
 
 
-def _positions(x: Array, keys: Array) -> Array:
-    """Where each element is among `keys`, or -1. NaN finds NaN."""
-
-    def hashable(values: Array) -> list[Any]:
-        return [value if value == value else None for value in values.ravel().tolist()]
-
-    table = {key: position for position, key in enumerate(hashable(keys))}
-    return np.array([table.get(value, -1) for value in hashable(x)], np.int64).reshape(x.shape)
-
-
-def _expect_comparable(x: Tensor, keys: Array) -> None:
-    if (x.dtype == np.object_) != (keys.dtype == np.object_):
-        raise ModelError("its input and its keys must both be strings, or both be numbers")
-
-
-def lookup_type(x: Tensor, *, keys: Array, values: Array) -> DTypeLike:
-    _expect_comparable(x, keys)
-    if keys.ndim != 1 or values.shape != (keys.size + 1,):
-        raise ModelError(f"it has {keys.size} keys and {values.size - 1} values")
-    return values.dtype
-
-
-@operator("Lookup", shape=same_shape, dtype=lookup_type, traits=(JUMPS,))
-def lookup(x: Array, *, keys: Array, values: Array) -> Array:
-    """The value of each element's key. The last value is for elements that are not keys."""
-    return values[_positions(x, keys).ravel()].reshape(x.shape)
-
-
-def _given(tensor: Array | None, floats: Floats, integers: Integers, strings: Strings) -> Array:
-    if tensor is not None:
-        return tensor.ravel()
-    return np.array(floats, np.float32) if floats else labels_of(integers, strings)
-
-
-@composite("ai.onnx.ml.LabelEncoder")
-def label_encoder(
-    emit: Emitter,
-    x: Tensor,
-    *,
-    default_float: float = -0.0,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    default_tensor: Array | None = None,
-    keys_floats: Floats = (),
-    keys_int64s: Integers = (),
-    keys_strings: Strings = (),
-    keys_tensor: Array | None = None,
-    values_floats: Floats = (),
-    values_int64s: Integers = (),
-    values_strings: Strings = (),
-    values_tensor: Array | None = None,
-) -> Tensor:
-    keys = _given(keys_tensor, keys_floats, keys_int64s, keys_strings)
-    values = _given(values_tensor, values_floats, values_int64s, values_strings)
-    default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    last = np.array(default).astype(values.dtype) if default_tensor is None else default_tensor
-    if last.size != 1 or last.dtype.hasobject != values.dtype.hasobject:
-        raise ModelError(f"default_tensor must be one value of {values.dtype}")
-    return emit("Lookup", x, keys=keys, values=np.append(values, last.astype(values.dtype)))
-
-
-@composite("ai.onnx.ml.CategoryMapper")
-def category_mapper(
-    emit: Emitter,
-    x: Tensor,
-    *,
-    cats_int64s: Integers,
-    cats_strings: Strings,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-) -> Tensor:
-    if x.dtype == np.object_:
-        keys, values = np.array(cats_strings, object), np.array([*cats_int64s, default_int64])
-    else:
-        keys, values = np.array(cats_int64s), np.array([*cats_strings, default_string], object)
-    return emit("Lookup", x, keys=keys, values=values)
-
-
-def one_hot_shape(x: Tensor, *, cats_int64s: Integers, cats_strings: Strings, **_: Any) -> Shape:
-    categories = labels_of(cats_int64s, cats_strings)
-    _expect_comparable(x, categories)
-    return (*x.dims, len(categories))
-
-
-@operator(
-    "ai.onnx.ml.OneHotEncoder",
-    shape=one_hot_shape,
-    dtype=always(np.float32),
-    takes=(REALS | Elements.STRINGS,),
-)
-def one_hot_encoder(
-    x: Array, *, cats_int64s: Integers = (), cats_strings: Strings = (), zeros: int = 1
-) -> Array:
-    categories = labels_of(cats_int64s, cats_strings)
-    positions = _positions(x.astype(categories.dtype), categories)
-    if not zeros and (positions < 0).any():
-        raise ModelError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
-    return (positions[..., None] == np.arange(len(categories))).astype(np.float32)
-
-
 def zip_map_type(x: Tensor, *, classlabels_int64s: Integers, classlabels_strings: Strings) -> type:
     count = len(labels_of(classlabels_int64s, classlabels_strings))
     if x.shape is not None and differ(expect_rank(x, "the input", 1, 2)[-1], count):
@@ -205,25 +105,46 @@ def zip_map_type(x: Tensor, *, classlabels_int64s: Integers, classlabels_strings
     return np.float32
 
 
-@operator("ai.onnx.ml.ZipMap", dtype=zip_map_type, kind="sequence", takes=(REALS,))
+@tabled("ai.onnx.ml.ZipMap", one_tensor, dtype=zip_map_type, kind="sequence", takes=(REALS,))
 def zip_map(
-    x: Array, *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
-) -> list[dict[Any, float]]:
-    labels = classlabels_strings or classlabels_int64s
-    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
-        raise ModelError(f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+    *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
+) -> Callable[[Array], list[dict[Any, float]]]:
+    labels: Sequence[Any] = classlabels_strings or classlabels_int64s
+    first, second, *_ = *labels, None, None
+
+    def as_maps(x: Array) -> list[dict[Any, float]]:
+        if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+            raise ModelError(f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
+        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
+        if len(labels) == 2:  # as most classifiers have, and a display is several times as quick
+            return [{first: a, second: b} for a, b in rows]
+        return [*map(dict, map(zip, repeat(labels), rows))]
+
+    return as_maps
 
 
 def map_values_shape(_: Tensor, *, keys: Array, **__: Any) -> Shape:
     return 1, keys.size
 
 
-@operator("MapValues", shape=map_values_shape, dtype=lambda _, keys, dtype: dtype)
-def map_values(x: Mapping[Any, Any], *, keys: Array, dtype: DType) -> Array:
+def _one_map(x: Mapping[Any, Any]) -> None: ...
+
+
+@tabled("MapValues", _one_map, shape=map_values_shape, dtype=lambda _, keys, dtype: dtype)
+def map_values(*, keys: Array, dtype: DType) -> Callable[[Mapping[Any, Any]], Array]:
     """A row of a map's values for `keys`, with zeros or empty strings for those that it lacks."""
-    absent = "" if dtype == np.object_ else 0
-    return _row([x.get(key, absent) for key in keys.ravel().tolist()], dtype)
+    listed = keys.ravel().tolist()
+    columns = {key: column for column, key in enumerate(listed)}
+    has_repeats = len(columns) < len(listed)
+    sources = np.array([columns[key] for key in listed]) if has_repeats else slice(None)
+
+    def as_row(x: Mapping[Any, Any]) -> Array:
+        row = np.full((1, keys.size), "" if dtype == np.object_ else 0, dtype)
+        known = [key for key in x if key in columns]
+        row[:, [columns[key] for key in known]] = _row([x[key] for key in known], dtype)
+        return row[:, sources]
+
+    return as_row
 
 
 def _row(values: list[Any], dtype: DTypeLike) -> Array:

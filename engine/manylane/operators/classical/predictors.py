@@ -71,6 +71,8 @@ def two_sided(emit: Emitter, score: Tensor, total: float) -> Tensor:
 
 def best_label(emit: Emitter, scores: Tensor, labels: Array) -> Tensor:
     best = emit("ArgMax", scores, axis=1, keepdims=0)
+    if labels.dtype.hasobject:  # A network that ends in a Lookup of names is still one segment.
+        return emit("Lookup", best, keys=np.arange(len(labels)), values=np.append(labels, ""))
     return best if labels.tolist() == list(range(len(labels))) else emit("Gather", labels, best)
 
 

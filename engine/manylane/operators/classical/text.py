@@ -1,12 +1,11 @@
-"""Operators on strings, and counting n-grams."""
+"""Operators on strings."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +15,13 @@ from manylane.errors import ModelError, UnsupportedError
 from manylane.graph import Array, Shape, Tensor
 from manylane.graph.dims import broadcast, differ, unknown
 from manylane.limits import MAX_CHARACTERS, MAX_STRINGS
-from manylane.operators.checks import expect_positive, expect_rank
-from manylane.operators.definition import always, operator, same_shape
+from manylane.operators.checks import expect_rank
+from manylane.operators.definition import one_tensor, operator, same_shape, tabled
+
+_CHARACTER = r"(?:\\[wd]|\[(?:[A-Za-z0-9]-[A-Za-z0-9]|[A-Za-z0-9_']|\\[wd])+\])"
+_RUNS = re.compile(rf"{_CHARACTER}\+|\\b(?:\\w){{1,2}}\+\\b")
+"""Patterns for runs of some ASCII characters. Python's engine finds the same ones as RE2 does, in
+linear time too, and all in one call."""
 
 
 def _strings(*inputs: Tensor, **_: Any) -> DTypeLike:
@@ -41,13 +45,23 @@ def _check_inputs(*inputs: Array) -> None:
     _check_text(count, sum(sum(map(len, x.flat)) * (count // (x.size or 1)) for x in inputs))
 
 
+def _checked_texts(x: Array) -> list[str]:
+    _check_text(x.size)
+    texts = x.ravel().tolist()
+    _check_text(x.size, sum(map(len, texts)))
+    return texts
+
+
 def _padded(source: Iterable[Sequence[str]], shape: tuple[int, ...], filler: str = "") -> Array:
     rows, width = [], 0
     for row in source:
         rows.append(row)
         _check_text(len(rows) * (width := max(width, len(row))))
-    table = np.array([[*row, *[filler] * (width - len(row))] for row in rows], object)
-    return table.reshape(*shape, width)
+    cells: list[str] = []
+    for row in rows:
+        cells += row
+        cells += [filler] * (width - len(row))
+    return np.fromiter(cells, object, len(cells)).reshape(*shape, width)
 
 
 @operator("StringConcat", shape=lambda a, b: broadcast(a.dims, b.dims), dtype=_strings)
@@ -91,22 +105,28 @@ def _upper(word: str) -> str:
     return word.upper() if word.isascii() else "".join(map(capital, word))
 
 
-@operator("StringNormalizer", outline=normalizer_shape, dtype=normalizer_type)
+@tabled("StringNormalizer", one_tensor, outline=normalizer_shape, dtype=normalizer_type)
 def string_normalizer(
-    x: Array,
     *,
     case_change_action: Literal["NONE", "LOWER", "UPPER"] = "NONE",
     is_case_sensitive: int = 0,
     locale: str = "",
     stopwords: Sequence[str] = (),
-) -> Array:
+) -> Callable[[Array], Array]:
     """Case changes one character into one, whatever is next to it, as it does in C."""
-    _check_inputs(x)
     key: Any = str if is_case_sensitive else _lower
     change: Any = {"LOWER": _lower, "UPPER": _upper}.get(case_change_action, str)
     unwanted = set(map(key, stopwords))
-    kept = [change(word) for word in x.flat if key(word) not in unwanted]
-    return _padded([kept or [""] if stopwords else kept], x.shape[:-1])
+
+    def normalize(x: Array) -> Array:
+        if x.ndim != 1:
+            normalizer_shape(Tensor.constant(x), stopwords=())
+        words = _checked_texts(x)
+        if unwanted:
+            words = [word for word in words if key(word) not in unwanted] or [""]
+        return _padded([[*map(change, words)]], x.shape[:-1])
+
+    return normalize
 
 
 def _utf8(text: str) -> bytes:
@@ -133,11 +153,15 @@ def regex_type(x: Tensor, *, pattern: str) -> DTypeLike:
     return np.bool_
 
 
-@operator("RegexFullMatch", shape=same_shape, dtype=regex_type)
-def regex_full_match(x: Array, *, pattern: str) -> Array:
-    _check_inputs(x)
-    matches = map(_compiled(pattern).fullmatch, map(_utf8, x.flat))
-    return np.array([match is not None for match in matches], bool).reshape(x.shape)
+@tabled("RegexFullMatch", one_tensor, shape=same_shape, dtype=regex_type)
+def regex_full_match(*, pattern: str) -> Callable[[Array], Array]:
+    match = _compiled(pattern).fullmatch
+
+    def matches(x: Array) -> Array:
+        found = [match(_utf8(text)) is not None for text in _checked_texts(x)]
+        return np.array(found, bool).reshape(x.shape)
+
+    return matches
 
 
 def tokenizer_type(x: Tensor, *, separators: Sequence[str], tokenexp: str, **_: Any) -> DTypeLike:
@@ -148,38 +172,54 @@ def tokenizer_type(x: Tensor, *, separators: Sequence[str], tokenexp: str, **_: 
     return _strings(x)
 
 
-@operator(
-    "com.microsoft.Tokenizer", outline=lambda x, **_: (*x.dims, unknown()), dtype=tokenizer_type
+@tabled(
+    "com.microsoft.Tokenizer",
+    one_tensor,
+    outline=lambda x, **_: (*x.dims, unknown()),
+    dtype=tokenizer_type,
 )
 def tokenizer(
-    x: Array,
     *,
     mark: int,
     mincharnum: int,
     pad_value: str,
     separators: Sequence[str] = (),
     tokenexp: str = "",
-) -> Array:
+) -> Callable[[Array], Array]:
     """What scikit-learn's text vectorizers are exported with."""
+    tokens = _splitter(tokenexp, separators, mincharnum)
+
+    def tokenize(x: Array) -> Array:
+        rows = [*map(tokens, _checked_texts(x))]
+        if mincharnum > 1:
+            rows = [[token for token in row if len(token) >= mincharnum] for row in rows]
+        if mark and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
+        return _padded(rows, x.shape, pad_value)
+
+    return tokenize
+
+
+def _splitter(pattern: str, separators: Sequence[str], shortest: int) -> Callable[[str], list[str]]:
+    """Makes a function that gives a text's tokens, of which none is empty."""
+    if pattern == "." or list(separators) == [""]:
+        return list
+    if _RUNS.fullmatch(pattern):
+        return re.compile(pattern, re.ASCII).findall
+    find, *cuts = (_compiled(each, longest=True).search for each in (pattern, *separators))
 
     def tokens(text: str) -> list[str]:
-        if tokenexp == "." or list(separators) == [""]:
-            return [*text] if mincharnum < 2 else []
-        found = [*_matches(tokenexp, text, mincharnum)] if tokenexp else [text]
-        for separator in separators:
-            found = [part for each in found for part in _between(separator, each)]
-        return [token for token in found if len(token) >= max(mincharnum, 1)]
+        found = [*_matches(find, text, shortest)] if pattern else [text]
+        for cut in cuts:
+            found = [part for each in found for part in _between(cut, each) if part]
+        return found
 
-    _check_inputs(x)
-    rows = [*map(tokens, x.flat)]
-    if mark and any(rows):
-        rows = [["\x02", *row, "\x03"] for row in rows]
-    return _padded(rows, x.shape, pad_value)
+    return tokens
 
 
-def _matches(pattern: str, text: str, shortest: int) -> Iterator[str]:
+def _matches(search: Callable[..., Any], text: str, shortest: int) -> Iterator[str]:
     """The longest matches. After one that is too short, the search moves on by one character."""
-    data, at, search = _utf8(text), 0, _compiled(pattern, longest=True).search
+    data, at = _utf8(text), 0
     while at < len(data) and (match := search(data, at)):
         if len(token := match[0].decode(errors="replace")) >= max(shortest, 1):
             yield token
@@ -188,9 +228,9 @@ def _matches(pattern: str, text: str, shortest: int) -> Iterator[str]:
             at = _next_character(data, match.start())
 
 
-def _between(pattern: str, text: str) -> Iterator[str]:
+def _between(search: Callable[..., Any], text: str) -> Iterator[str]:
     """What the longest matches leave. An empty match takes the character after it."""
-    data, at, search = _utf8(text), 0, _compiled(pattern, longest=True).search
+    data, at = _utf8(text), 0
     while at < len(data) and (match := search(data, at)):
         yield data[at : match.start()].decode(errors="replace")
         at = match.end() if match[0] else _next_character(data, match.start())
@@ -199,52 +239,3 @@ def _between(pattern: str, text: str) -> Iterator[str]:
 
 def _next_character(data: bytes, at: int) -> int:
     return next((end for end in range(at + 1, len(data)) if data[end] >> 6 != 0b10), len(data))
-
-
-def tf_idf_shape(
-    x: Tensor, *, ngram_indexes: Sequence[int], min_gram_length: int, **_: Any
-) -> Shape:
-    expect_positive(min_gram_length=min_gram_length)
-    if min(ngram_indexes, default=-1) < 0:
-        raise ModelError("ngram_indexes may be neither empty nor negative")
-    return (*expect_rank(x, "the input", 1, 2)[:-1], max(ngram_indexes) + 1)
-
-
-@operator("TfIdfVectorizer", shape=tf_idf_shape, dtype=always(np.float32))
-def tf_idf(
-    x: Array,
-    *,
-    max_gram_length: int,
-    max_skip_count: int,
-    min_gram_length: int,
-    mode: Literal["TF", "IDF", "TFIDF"],
-    ngram_counts: Sequence[int],
-    ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int] = (),
-    pool_strings: Sequence[str] = (),
-    weights: Sequence[float] = (),
-) -> Array:
-    pool = pool_strings or pool_int64s
-    if min(ngram_counts, default=-1) < 0:
-        raise ModelError("ngram_counts may be neither empty nor negative")
-    grams = [
-        tuple(pool[start : start + length])
-        for length, (first, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
-        for start in range(first, min(end, len(pool)), length)
-    ]
-    shares = weights if weights and mode != "TF" else [1.0] * len(grams)
-    if not len(grams) == len(ngram_indexes) == len(shares):
-        raise ModelError(f"ngram_indexes and weights do not fit the pool's {len(grams)} n-grams")
-    entries = dict(zip(grams, zip(ngram_indexes, shares, strict=True), strict=True))
-    rows = np.atleast_2d(x).tolist()
-    y = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
-    for totals, row in zip(y, rows, strict=True):
-        found: Counter[tuple[Any, ...]] = Counter()
-        for length in range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1):
-            for step in range(1, min(max_skip_count, len(row)) + 2 if length > 1 else 2):
-                windows = zip(*(row[at * step :] for at in range(length)), strict=False)
-                found.update(filter(entries.__contains__, windows))
-        for gram, count in found.items():
-            column, share = entries[gram]
-            totals[column] = share if mode == "IDF" else totals[column] + count * share
-    return y.reshape(*x.shape[:-1], y.shape[1])

@@ -8,6 +8,7 @@ from manylane.backends.cpu.ops.blocks.tables import BlockTable
 from manylane.backends.cpu.ops.elementwise import lowering as elementwise
 from manylane.backends.cpu.ops.forest import lowering as forest
 from manylane.backends.cpu.ops.gathering import lowering as gather
+from manylane.backends.cpu.ops.gathering import scattering
 from manylane.backends.cpu.ops.images import pooling, resize
 from manylane.backends.cpu.ops.movement import lowering as movement
 from manylane.backends.cpu.ops.movement import views
@@ -18,6 +19,7 @@ from manylane.backends.cpu.ops.quantization import lowering as dynamic
 from manylane.backends.cpu.ops.recurrent import lowering as recurrent
 from manylane.backends.cpu.ops.reductions import lowering as reductions
 from manylane.backends.cpu.ops.reductions import ranking
+from manylane.backends.cpu.ops.tables import lowering as tables
 from manylane.backends.cpu.workload import CpuWorkload, Matcher
 
 _TYPES: list[type[CpuWorkload]] = [
@@ -33,12 +35,16 @@ _TYPES: list[type[CpuWorkload]] = [
     groups.LocalResponse,
     recurrent.Recurrent,
     forest.Forest,
+    tables.CountGrams,
+    tables.Encode,
     ranking.TopK,
     pooling.Pool,
     resize.Resize,
     gather.Gather,
     gather.GatherElements,
     gather.GatherND,
+    scattering.ScatterElements,
+    scattering.ScatterND,
     movement.Blocks,
     movement.Concat,
     movement.ConstantOfShape,

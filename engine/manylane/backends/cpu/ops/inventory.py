@@ -39,6 +39,7 @@ _WITHOUT_OPTIONS = """
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
     ranking.top_k rotary.rotate sampling.sample winograd.convolve
     appending.append decoding.attend table.decode
+    bisection.count_grams bisection.look_up scatter.slices
 """
 
 
@@ -56,6 +57,7 @@ def inventory(target: Target) -> dict[Kernel, None]:
         _each("transpose.tiled", itemsize=_SIZES),
         _each("gather.columns", itemsize=_SIZES),
         _each("gather.elements", itemsize=_SIZES),
+        _each("scatter.elements", itemsize=_SIZES),
         _reductions(),
         _elementwise(),
     )

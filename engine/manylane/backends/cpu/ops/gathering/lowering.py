@@ -203,19 +203,21 @@ class GatherElements(Indexed):
     def arrange(self, tape: Tape, x: Operand, indices: Operand) -> Operand:
         y = self.output(tape, x, indices)
         for _ in when(y.count):
-            self._emit(tape, x, indices, y)
+            step = element_places(x, indices, y, self.attributes["axis"])
+            tape.emit(self.kernel, step.tiles.items, step, fault=self.outside([step.length]))
+            tape.count(0, 2 * y.nbytes + indices.nbytes)
         return y
 
-    def _emit(self, tape: Tape, x: Operand, indices: Operand, y: Operand) -> None:
-        axis, index_size = self.attributes["axis"], indices.dtype.itemsize
-        x_strides = strides_of(x.shape, self.itemsize)
-        stride, x_strides[axis] = x_strides[axis], 0
-        strides = x_strides, strides_of(y.shape, index_size), strides_of(y.shape, self.itemsize)
-        axes = [(1, 0, 0, 0)] * 2 + merge_axes(zip(y.shape, *strides, strict=True))
-        width = even_part(axes[-1][0], _COLUMN_TILE)
-        height = even_part(axes[-2][0], _COLUMN_TILE // width)
-        tiles, length = cover(axes, (height, width), height * width * _INDEX_NS), x.shape[axis]
-        down, across = axes[-2][1:], axes[-1][1:]
-        step = ElementsStep(x, indices, y, index_size, length, stride, down, across, tiles)
-        tape.emit(self.kernel, tiles.items, step, fault=self.outside([length]))
-        tape.count(0, 2 * y.nbytes + indices.nbytes)
+
+def element_places(x: Operand, indices: Operand, y: Operand, axis: int) -> ElementsStep:
+    """Pairs each element of `y`, which is not empty, with the one of `x` that its index names."""
+    size, index_size = x.dtype.itemsize, indices.dtype.itemsize
+    x_strides = strides_of(x.shape, size)
+    stride, x_strides[axis] = x_strides[axis], 0
+    strides = x_strides, strides_of(y.shape, index_size), strides_of(y.shape, size)
+    axes = [(1, 0, 0, 0)] * 2 + merge_axes(zip(y.shape, *strides, strict=True))
+    width = even_part(axes[-1][0], _COLUMN_TILE)
+    height = even_part(axes[-2][0], _COLUMN_TILE // width)
+    tiles = cover(axes, (height, width), height * width * _INDEX_NS)
+    down, across = axes[-2][1:], axes[-1][1:]
+    return ElementsStep(x, indices, y, index_size, x.shape[axis], stride, down, across, tiles)

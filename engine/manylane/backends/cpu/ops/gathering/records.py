@@ -35,3 +35,27 @@ class ElementsStep(NamedTuple):
     row_strides: Ints
     column_strides: Ints
     tiles: Tiles
+
+
+REDUCTIONS = ("none", "add", "mul", "max", "min")
+
+
+class ScatterSlicesStep(NamedTuple):
+    updates: Pointer
+    indices: Pointer
+    y: Pointer
+    index_size: int
+    depth: int
+    lengths: Ints
+    reduction: int
+    total: int
+    chunk: int
+    size: int
+    width: int
+
+
+class ScatterElementsStep(NamedTuple):
+    """The `x` of `places` is what is written, and its `y` has the updates."""
+
+    places: ElementsStep
+    reduction: int

@@ -1,5 +1,7 @@
 """Reading by index. Every index is read once, and checked before it is used."""
 
+from typing import Any
+
 import numpy as np
 
 from manylane.backends.cpu.ops.gathering.records import ColumnsStep, ElementsStep, SlicesStep
@@ -20,7 +22,7 @@ from manylane.backends.cpu.vectors.shuffles import pick
 
 
 @inline
-def _index(indices: Pointer, index_size: int, at: int) -> int:
+def read_index(indices: Pointer, index_size: int, at: int) -> int:
     return typed(indices, np.int64)[at] if index_size == 8 else typed(indices, np.int32)[at]
 
 
@@ -35,7 +37,7 @@ def slices(item: int, p: SlicesStep) -> int:
             position = 0
             for axis in range(p.depth):
                 index, length = (
-                    _index(p.indices + offsets[1], p.index_size, row * p.depth + axis),
+                    read_index(p.indices + offsets[1], p.index_size, row * p.depth + axis),
                     p.lengths[axis],
                 )
                 if not -length <= index < length:
@@ -59,7 +61,7 @@ def columns(itemsize: int) -> Entry:
             for left in range(0, width, LANES):
                 column = min(left, width - LANES)
                 for lane in range(LANES):
-                    index = _index(p.indices + offsets[1], p.index_size, column + lane)
+                    index = read_index(p.indices + offsets[1], p.index_size, column + lane)
                     if not -p.length <= index < p.length:
                         return fault(index)
                     chosen[lane] = index + p.length if index < 0 else index
@@ -75,22 +77,31 @@ def elements(itemsize: int) -> Entry:
     """Each element of `y` has its own index into an axis of `x` that has `length` and `stride`."""
     element = getattr(np, f"uint{8 * itemsize}")
 
+    @inline
+    def gather_row(y: Any, x: Any, indices: Any, width: int, p: ElementsStep) -> int:
+        length, stride, step = p.length, p.stride // itemsize, p.column_strides[0] // itemsize
+        for column in range(width):
+            index = np.int64(indices[column])
+            if np.uint64(index) >= np.uint64(length):
+                if not -length <= index < 0:
+                    return fault(index)
+                index += length
+            y[column] = x[column * step + index * stride]
+        return 0
+
     @kernel
     def elements(item: int, p: ElementsStep) -> int:
         offsets = local(item, 3)
         for tile in item_range(item, p.tiles.chunk, p.tiles.total):
             rows, width = locate(p.tiles, tile, offsets, 3)
             for _ in range(rows):
-                source, listed, target = p.x + offsets[0], p.indices + offsets[1], p.y + offsets[2]
-                for _ in range(width):
-                    index = _index(listed, p.index_size, 0)
-                    if not -p.length <= index < p.length:
-                        return fault(index)
-                    place = source + (index + p.length if index < 0 else index) * p.stride
-                    typed(target, element)[0] = typed(place, element)[0]
-                    source += p.column_strides[0]
-                    listed += p.column_strides[1]
-                    target += p.column_strides[2]
+                x, y = typed(p.x + offsets[0], element), typed(p.y + offsets[2], element)
+                if p.index_size == 8:
+                    status = gather_row(y, x, typed(p.indices + offsets[1], np.int64), width, p)
+                else:
+                    status = gather_row(y, x, typed(p.indices + offsets[1], np.int32), width, p)
+                if status:
+                    return status
                 for operand in range(3):
                     offsets[operand] += p.row_strides[operand]
         return 0

@@ -1,0 +1,1 @@
+"""Searching sorted tables: encoders, and counts of n-grams."""
