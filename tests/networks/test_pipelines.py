@@ -10,11 +10,11 @@ from tests.operators.oracle import normal, run_onnxruntime
 
 ENCODED = """
 g (string[N, 1] town, float[N, 1] age, string[N, 2] tags) => (string[N] label, scores {more})
-<int64[1] first = {{0}}, int64[1] last = {{2}}, int64[2] rows = {{-1, 5}}> {{
+<int64[1] first = {{0}}, int64[1] last = {{2}}, int64[2] rows = {{-1, 6}}> {{
     all = Concat<axis = 1>(town, tags)
     a = Gather<axis = 1>(all, first)
     b = Gather<axis = 1>(all, last)
-    c = ai.onnx.ml.OneHotEncoder<cats_strings = ["Oslo", "Köln", ""], zeros = {zeros}>(a)
+    c = ai.onnx.ml.OneHotEncoder<cats_strings = ["Oslo", "Köln", "", "Rome"], zeros = {zeros}>(a)
     d = ai.onnx.ml.OneHotEncoder<cats_strings = ["new", "Oslo"]>(b)
     e = ai.onnx.ml.LabelEncoder<keys_strings = ["old", "new"], values_floats = [2.0, 3.0]>(b)
     hot = Concat<axis = -1>(c, d)
@@ -37,7 +37,7 @@ def parsed(text):
 
 
 def encoded(zeros=1, more=""):
-    weights = normal(21).round(2).astype(float).tolist()
+    weights = normal(24).round(2).astype(float).tolist()
     return parsed(ENCODED.format(zeros=zeros, more=more, weights=weights)).SerializeToString()
 
 
@@ -58,6 +58,8 @@ def test_strings_are_numbered_once_and_the_tables_survive_the_cache(tmp_path):
                 assert_agrees(net, encoded(), {name: x[:rows] for name, x in FEED.items()})
             in_python = [layer.op for layer in net.layers if layer.backend != "cpu"]
             assert sorted(in_python) == ["Intern", "Lookup", "ai.onnx.ml.ZipMap"]
+            # Only the encoder that has fewer categories than there are classes makes its columns.
+            assert [layer.op for layer in net.layers].count("Equal") == 1
             assert net.inputs[0].dtype == object
 
 
@@ -91,6 +93,28 @@ def test_bad_strings_are_refused():
             net.run(FEED)
         with pytest.raises(ml.InputError, match="'town': expected elements of type str, got int"):
             net.run(FEED | {"town": np.full((4, 1), 7, object)})
+        with pytest.raises(ml.InputError, match="cannot take"):
+            net.run(FEED | {"age": FEED["age"][:1]})
+
+
+def test_a_text_classifier(tmp_path):
+    model = parsed("""g (string[N] text) => (string[N] label, scores) {
+        lower = StringNormalizer<case_change_action = "LOWER", locale = "C">(text)
+        words = com.microsoft.Tokenizer<
+            mark = 0, mincharnum = 1, pad_value = "#", tokenexp = "[a-z]+">(lower)
+        counts = TfIdfVectorizer<max_gram_length = 2, min_gram_length = 1, max_skip_count = 0,
+            mode = "TF", pool_strings = ["good", "bad", "not", "good"], ngram_counts = [0, 2],
+            ngram_indexes = [0, 1, 2]>(words)
+        label, p = ai.onnx.ml.LinearClassifier<classlabels_strings = ["sad", "glad"],
+            coefficients = [0.0, 1.0, 2.0, 1.0, 0.0, 0.0], intercepts = [0.0, 0.1]>(counts)
+        scores = ai.onnx.ml.ZipMap<classlabels_strings = ["sad", "glad"]>(p)
+    }""").SerializeToString()
+    feed = {"text": np.array(["Not GOOD.", "good, good and bad", "", "bad"], object)}
+    for _ in ("compiled", "cached"):
+        with ml.Runtime(threads=1, network_cache=tmp_path) as runtime:
+            assert_agrees(net := runtime.load_blocking(model), model, feed)
+            net.run(feed, out={"label": (label := np.empty(4, object))})
+            assert label.tolist() == ["sad", "glad", "glad", "sad"]
 
 
 def test_a_vocabulary_counts_against_the_budget():

@@ -118,27 +118,36 @@ class _Assembler:
         self._tracers: dict[Segment, Tracer] = {}
 
     def whole(self, graph: Graph) -> _Whole:
-        """One segment if that can be the whole graph, which spares a run the generator."""
+        """One segment if that can be all but the edges, which spares a run the generator."""
+        if self._layer_by_layer:
+            return _Whole(self._block(graph), None, (), {})
+        ports = -len(graph.slots) or None
         read = Counter(tensor for layer in graph.layers for tensor in layer.operands)
-        wrappers = {x.output: x for x in graph.layers if self._only_wraps(x) and not read[x.output]}
+        last = {tensor for tensor in graph.outputs[:ports] if not read[tensor]}
+        wrappers = {x.output: x for x in graph.layers if x.output in last and self._only_wraps(x)}
         outputs = [wrappers[x].operand(0) if x in wrappers else x for x in graph.outputs]
         layers = [layer for layer in graph.layers if layer.output not in wrappers]
-        first = layers.pop(0) if layers and self._only_encodes(layers[0], graph, read) else None
-        numbers = dict(zip(first.operands, first.outputs, strict=False)) if first else {}
-        inputs, rest = [numbers.get(x, x) for x in graph.inputs], partition(layers, self.native)
-        is_plain = not self._layer_by_layer and all(
-            t.kind == "tensor" and t.dtype.kind in "biuf" for t in (*inputs, *outputs)
-        )
-        if not (is_plain and len(rest) == 1 and isinstance(rest[0], Stretch)):
-            return _Whole(self._block(graph), None, (), {})
+        encoder, numbers = None, dict[Tensor, Tensor]()
+        read.update(graph.outputs)
+        if layers and self._only_encodes(
+            layers[0], {x for x in graph.inputs[:ports] if read[x] == 1}
+        ):
+            first = layers.pop(0)
+            encoder = Call(self.infos[first], first.attributes, {})
+            numbers = dict(zip(first.operands, first.outputs, strict=True))
+        inputs, parts = [numbers.get(x, x) for x in graph.inputs], partition(layers, self.native)
+        is_plain = all(t.kind == "tensor" and t.dtype.kind in "biuf" for t in (*inputs, *outputs))
+        body: Segment | Block
+        if is_plain and len(parts) == 1 and isinstance(parts[0], Stretch):
+            body = self._segment(parts[0], inputs, outputs)
+        else:
+            body = self._block(Graph(inputs, outputs, layers))
         calls = {
             slot: Call(self.infos[layer], layer.attributes, {})
             for slot, layer in enumerate(map(wrappers.get, graph.outputs))
             if layer
         }
-        encoder = Call(self.infos[first], first.attributes, {}) if first else None
-        encoded = tuple(map(graph.inputs.index, numbers))
-        return _Whole(self._segment(rest[0], inputs, outputs), encoder, encoded, calls)
+        return _Whole(body, encoder, tuple(map(graph.inputs.index, numbers)), calls)
 
     def load_kernels(self) -> None:
         for name, backend in self.native.items():
@@ -162,15 +171,15 @@ class _Assembler:
         """Nearly every exported classifier ends by turning numbers into dicts, or into names."""
         names = layer.op == "Lookup" and layer.output.dtype.hasobject
         wraps = names or layer.op == "ai.onnx.ml.ZipMap"
-        return wraps and is_built_in(self._backends[layer.backend])
+        takes_numbers = wraps and not layer.operand(0).dtype.hasobject
+        return takes_numbers and is_built_in(self._backends[layer.backend])
 
-    def _only_encodes(self, layer: Layer, graph: Graph, read: Counter[Tensor]) -> bool:
-        """Whether it numbers the strings of inputs that nothing else reads."""
+    def _only_encodes(self, layer: Layer, inputs: set[Tensor]) -> bool:
         return (
             layer.op == "Intern"
             and is_built_in(self._backends[layer.backend])
             and len(layer.inputs) == len(layer.outputs)
-            and all(read[x] == 1 and x in graph.inputs for x in layer.operands)
+            and inputs.issuperset(layer.operands)
         )
 
     def _block(self, graph: Graph) -> Block:

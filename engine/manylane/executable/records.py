@@ -119,8 +119,8 @@ class Executable:
     """
     state: further inputs of `body`, and as many further outputs.
     has_independent_rows: whether requests may be joined along their first axis.
-    encoder: where `body` is a segment, a call that turns the inputs `encoded` into numbers for it.
-    wrappers: where `body` is a segment, the calls that turn some outputs into Python values.
+    encoder: a call that turns the inputs `encoded` into numbers for `body`.
+    wrappers: the calls that turn some outputs of `body` into Python values.
     is_native: whether kernels do all the work. Only they can pause at any moment.
     details: each layer as the log describes it.
     """

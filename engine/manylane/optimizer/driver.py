@@ -22,6 +22,7 @@ from manylane.optimizer.last_position import keep_last_position
 from manylane.optimizer.layout import move_channels_last
 from manylane.optimizer.lowering import lower
 from manylane.optimizer.normalizations import recognise_normalizations
+from manylane.optimizer.one_hot import gather_one_hot_rows
 from manylane.optimizer.padding import fold_padding
 from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
@@ -41,6 +42,7 @@ _PASSES: tuple[Callable[[Graph], bool], ...] = (
     # Padding that a model does channels-last has only now come next to its convolution.
     fold_padding,
     fold_scales_and_shifts,
+    gather_one_hot_rows,
     clean_up,
 )
 _APPROXIMATE = (

@@ -52,7 +52,7 @@ class Ports:
             if (
                 in_place
                 or type(value) is not np.ndarray
-                or value.dtype is not port.dtype
+                or (value.dtype is not port.dtype and value.dtype != port.dtype)
                 or value.shape != port.passed_shape
                 or (port.holds_strings and not _STR.issuperset(map(type, value.ravel().tolist())))
             ):

@@ -173,7 +173,12 @@ class Run:
         try:
             request: Launch | None = next(self._steps)
         except StopIteration as end:
-            self.outputs = [self._hand_over(slot, value) for slot, value in enumerate(end.value)]
+            wrappers = self._program.wrappers
+            self.outputs = [
+                value if slot in wrappers else self._hand_over(slot, value)
+                for slot, value in enumerate(end.value)
+            ]
+            self.conclude()
             return True
         if request:
             plan = self.plan_for(request.segment, request.inputs)
