@@ -22,7 +22,7 @@ from manylane.graph import Layer, Links, TensorInfo
 from manylane.operators.traits import SHAPE_READERS
 
 FUSED_ONLY = frozenset({"Conv", "ConvInteger", "ConvTranspose", "MatMulInteger"})
-_NO_KERNEL = "its kernel needs constant float32 or 8-bit weights, and a float32 or integer result"
+_NO_KERNEL = "its kernel needs float32 weights of a fixed shape, or constant 8-bit ones"
 
 SUPPORTED_OPERATORS = frozenset({*WORKLOADS, *FUSED_ONLY, blocks.OP, *SHAPE_READERS, "If"})
 

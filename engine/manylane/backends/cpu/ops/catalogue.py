@@ -5,6 +5,8 @@ from manylane.backends.cpu.ops.attention.grouped import GroupedAttention
 from manylane.backends.cpu.ops.attention.rotary import recognition as rotary
 from manylane.backends.cpu.ops.blocks import products as blocks
 from manylane.backends.cpu.ops.blocks.tables import BlockTable
+from manylane.backends.cpu.ops.computed.convolution import fuse_computed
+from manylane.backends.cpu.ops.computed.multiplication import MatMul
 from manylane.backends.cpu.ops.elementwise import lowering as elementwise
 from manylane.backends.cpu.ops.forest import lowering as forest
 from manylane.backends.cpu.ops.gathering import lowering as gather
@@ -14,7 +16,7 @@ from manylane.backends.cpu.ops.movement import lowering as movement
 from manylane.backends.cpu.ops.movement import views
 from manylane.backends.cpu.ops.normalization import groups, lines
 from manylane.backends.cpu.ops.products import fusion as products
-from manylane.backends.cpu.ops.products import matmul, spectra
+from manylane.backends.cpu.ops.products import spectra
 from manylane.backends.cpu.ops.quantization import lowering as dynamic
 from manylane.backends.cpu.ops.recurrent import lowering as recurrent
 from manylane.backends.cpu.ops.reductions import lowering as reductions
@@ -23,7 +25,7 @@ from manylane.backends.cpu.ops.tables import lowering as tables
 from manylane.backends.cpu.workload import CpuWorkload, Matcher
 
 _TYPES: list[type[CpuWorkload]] = [
-    matmul.MatMul,
+    MatMul,
     spectra.ShortTimeFourier,
     GroupedAttention,
     BlockTable,
@@ -72,6 +74,7 @@ FUSERS: list[Matcher] = [
     blocks.fuse_gated,
     blocks.fuse_product,
     products.fuse_linear,
+    fuse_computed,
     pooling.Pool.fuse_quantizers,
     resize.Resize.fuse_quantizers,
     gather.DequantizedGather.fuse,

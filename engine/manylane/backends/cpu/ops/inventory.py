@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from manylane.backends.cpu.isa import Target
 from manylane.backends.cpu.ops.blocks.records import BITS
+from manylane.backends.cpu.ops.computed.records import PACKED_VECTORS
 from manylane.backends.cpu.ops.elementwise.signatures import NUMBERS, signatures
 from manylane.backends.cpu.ops.normalization.records import KINDS
 from manylane.backends.cpu.ops.products.records import (
@@ -34,6 +35,7 @@ _Variants: TypeAlias = Iterator[tuple[str, dict[str, Option]]]
 _BOTH, _SIZES, _BYTES = (False, True), (1, 2, 4, 8), ("int8", "uint8")
 _WITHOUT_OPTIONS = """
     attention.attention calibration.multiply calibration.read chain.chain copy.copy
+    refill.refill thin.few_columns thin.few_rows
     dynamic.quantize dynamic.quantize_rows dynamic.ranges forest.walk gather.slices
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
@@ -89,8 +91,8 @@ def _products(target: Target) -> _Variants:
             window = {"taps": [taps], "stride": [stride], "dilation": [gap], "group": [group]}
             yield from _each("depthwise.depthwise", narrow=[narrow], integers=integers, **window)
     yield from _each("matrices.windows", staged=[kind.inputs.name for kind in formats])
-    computed = Format.FLOAT32.best_tile(target, 2 * target.lanes)
-    yield "matrices.pack", {"vectors": computed.vectors}
+    computed = [Format.FLOAT32.best_tile(target, n * target.lanes) for n in PACKED_VECTORS]
+    yield from _each("matrices.pack", vectors=[tile.vectors for tile in computed])
     yield from _each("activations.activate", function=ACTIVATIONS)
     narrow_too = (False,) if target.byte_dot else _BOTH
     for size, narrowness in ((2, narrow_too), (4, (False,))):

@@ -41,8 +41,8 @@ TAIL = (
 )
 # erf(x) / x in x**2, for x up to 1/2
 ERF = (-0.0244011975, 0.112460763, -0.376107762, 1.12837902)
-# tanh(x) / x in x**2, for x up to 0.6
-TANH = (0.0156500905, -0.0522381979, 0.133136834, -0.333326328, 1.0)
+# (expm1(2 * x) / 2 - x) / x**2, for x within ln(2) / 4 of zero
+GROWTH = (0.044611555, 0.133868173, 0.333330823, 0.666661645, 1.00000001)
 # 2 * atanh(x) / x in x**2, for x up to 0.172
 ATANH = (0.299295061, 0.399746464, 0.666668174, 2.0)
 
@@ -102,9 +102,13 @@ def sigmoid(x: Vector) -> Vector:
 
 @inline
 def tanh(x: Vector) -> Vector:
-    small = exp2_negative(magnitude(x) * (-2 * LOG2_E))
-    far = with_sign((1.0 - small) / (1.0 + small), x)
-    return where(magnitude(x) < 0.6, x * polynomial(x * x, TANH), far)
+    """By way of half of exp(2x) - 1, whose one is taken off where that loses nothing."""
+    size = minimum(10.0, magnitude(x))
+    rounded = fma(size, 2 * LOG2_E, ROUNDER)
+    power = reinterpret(reinterpret(rounded, np.int32) << 23, np.float32)
+    rest = fma(rounded - ROUNDER, -LN_2 / 2, size)
+    half = fma(power, fma(rest * rest, polynomial(rest, GROWTH), rest), fma(power, 0.5, -0.5))
+    return with_sign(half / (half + 1.0), x)
 
 
 @inline

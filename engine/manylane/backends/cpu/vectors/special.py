@@ -12,6 +12,7 @@ from manylane.backends.cpu.vectors import (
     inline,
     magnitude,
     maximum,
+    minimum,
     reinterpret,
     round_even,
     where,
@@ -39,6 +40,14 @@ def log1p(x: Vector) -> Vector:
 @inline
 def softplus(x: Vector) -> Vector:
     return maximum(0.0, x) + log1p(exp(-magnitude(x)))
+
+
+@inline
+def mish(x: Vector) -> Vector:
+    """tanh(log(1 + e)) is n / (n + 2), where n is e * (e + 2)."""
+    e = exp(minimum(20.0, x))
+    n = e * (e + 2.0)
+    return x * (n / (n + 2.0))
 
 
 def _wave(name: str, shift: float) -> Any:

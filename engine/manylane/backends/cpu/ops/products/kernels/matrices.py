@@ -29,7 +29,7 @@ from manylane.backends.cpu.weights.formats import Format
 
 
 @inline
-def _matrix_at(batch: Ints, index: int) -> int:
+def matrix_at(batch: Ints, index: int) -> int:
     """`batch` has a number of axes, and then the length and stride of each, innermost first."""
     offset = 0
     for axis in range(batch[0]):
@@ -45,7 +45,7 @@ def multiply(item: int, p: MultiplyStep) -> None:
     rest, block = divmod(item, p.shape.panel_blocks)
     group, row_block = divmod(rest, layout.row_blocks)
     row = row_block * layout.block_rows
-    x += _matrix_at(p.batch, group) if address(p.batch) else group * layout.x_group
+    x += matrix_at(p.batch, group) if address(p.batch) else group * layout.x_group
     at = group * layout.y_group + row * p.shape.y_stride
     call_routine(
         p.shape.routine, x + row * layout.x_stride, 4 * layout.x_stride, 0, 0, 0,
@@ -132,7 +132,7 @@ def pack(vectors: int) -> Entry:
         per_matrix = (p.width + columns - 1) // columns
         for index in item_range(item, p.chunk, p.panels):
             matrix, panel = divmod(index, per_matrix)
-            source = p.x + _matrix_at(p.batch, matrix) + panel * columns
+            source = p.x + matrix_at(p.batch, matrix) + panel * columns
             target = p.y + index * (header + p.depth * columns)
             for at in range(0, header, LANES):
                 store(target + at, splat(np.float32(0)))

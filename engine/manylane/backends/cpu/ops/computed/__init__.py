@@ -1,0 +1,1 @@
+"""Products whose two operands are both computed."""
