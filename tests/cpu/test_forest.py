@@ -4,6 +4,7 @@ import pytest
 from tests.cpu.harness import check
 
 EDGES = [-np.inf, -1.5, 0.0, 0.1, float(np.float32(0.1)), 2.0, np.inf, np.nan]
+BEYOND_FLOAT32 = [-1e300, -1e-300, 1e-300, 1e300]
 
 
 def random_tables(rng, trees, branches, targets):
@@ -17,7 +18,7 @@ def random_tables(rng, trees, branches, targets):
         "roots": rng.integers(-2, branches, trees, np.int32),
         "children": children.astype(np.int32),
         "features": rng.integers(0, 6, branches, np.int32),
-        "thresholds": rng.choice(EDGES, branches),
+        "thresholds": rng.choice(EDGES + BEYOND_FLOAT32, branches),
         "modes": rng.integers(0, 6, branches, np.uint8),
         "missing": rng.random(branches) < 0.5,
         "member_branches": np.zeros(0, np.int32),

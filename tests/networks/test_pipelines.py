@@ -97,6 +97,29 @@ def test_bad_strings_are_refused():
             net.run(FEED | {"age": FEED["age"][:1]})
 
 
+def test_imputed_strings_are_numbered_too():
+    model = parsed("""g (string[N, 1] town) => (y) <string[1] usual = {"Oslo"}> {
+        gap = ai.onnx.ml.LabelEncoder<
+            keys_strings = [""], values_int64s = [1], default_int64 = 0>(town)
+        is_gap = Cast<to = 9>(gap)
+        filled = Where(is_gap, usual, town)
+        y = ai.onnx.ml.OneHotEncoder<cats_strings = ["Köln", "Oslo"]>(filled)
+    }""").SerializeToString()
+    with ml.Runtime(threads=1) as runtime:
+        net = runtime.load_blocking(model)
+        assert net.run(FEED["town"])[0][:, 0].tolist() == [[1, 0], [0, 0], [0, 1], [0, 1]]
+        assert [layer.op for layer in net.layers if layer.backend != "cpu"] == ["Intern"]
+
+
+def test_strings_are_reshaped_by_each_requests_own_shapes():
+    model = parsed("g (string[N] x, int64[2] to) => (y) { y = Reshape(x, to) }")
+    with ml.Runtime(threads=1) as runtime:
+        net = runtime.load_blocking(model)
+        for count, to in [(4, [2, -1]), (4, [2, -1]), (6, [2, -1]), (6, [3, -1])]:
+            x = np.array([*"abcdef"[:count]], object)
+            assert net.run({"x": x, "to": to})[0].tolist() == x.reshape(to).tolist()
+
+
 def test_a_text_classifier(tmp_path):
     model = parsed("""g (string[N] text) => (string[N] label, scores) {
         lower = StringNormalizer<case_change_action = "LOWER", locale = "C">(text)

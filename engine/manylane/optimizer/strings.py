@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 
 import numpy as np
 
-from manylane.graph import Graph, Layer, Tensor
+from manylane.graph import Array, Graph, Layer, Tensor
 from manylane.operators import make_layer
 from manylane.operators.traits import MOVES
 
@@ -19,10 +18,20 @@ def intern_strings(graph: Graph) -> None:
     if not inputs:
         return
     lookups = [x for x in graph.layers if x.op == "Lookup" and x.operand(0) in numbered]
-    keys = [layer.attributes["keys"].tolist() for layer in lookups]
-    numbers = {word: at for at, word in enumerate(dict.fromkeys(itertools.chain(*keys)))}
-    for layer, own in zip(lookups, keys, strict=True):
-        layer.attributes = layer.attributes | {"keys": np.array([*map(numbers.get, own)], np.int32)}
+    moves = [layer for layer in graph.layers if layer.output in numbered]
+    constants = [x for layer in moves for x in _strings(layer.operands) if x.value is not None]
+    tables = [layer.attributes["keys"] for layer in lookups] + [x.array for x in constants]
+    known = dict.fromkeys(word for table in tables for word in table.ravel().tolist())
+    numbers = {word: at for at, word in enumerate(known)}
+
+    def numbers_of(table: Array) -> Array:
+        return np.array([numbers[word] for word in table.flat], np.int32).reshape(table.shape)
+
+    for layer in lookups:
+        layer.attributes = layer.attributes | {"keys": numbers_of(layer.attributes["keys"])}
+    stand_ins = {x: Tensor.constant(numbers_of(x.array), x.name) for x in constants}
+    for layer in moves:
+        layer.substitute(stand_ins)
     words, names = np.array([*numbers], object), [f"{each.name}/numbers" for each in inputs]
     intern = make_layer("Intern", inputs, {"words": words}, outputs=names, name="intern")
     for tensor in numbered.difference(inputs):
@@ -34,14 +43,14 @@ def intern_strings(graph: Graph) -> None:
 
 
 def _only_looked_up(graph: Graph) -> set[Tensor]:
-    """The tensors of strings that come from inputs and end in lookups, by nothing but moves."""
+    """The tensors of strings that lead from inputs to lookups, by nothing but moves and choices."""
     found = {x for x in graph.inputs if x.kind == "tensor" and x.dtype.hasobject}
     if not found:
         return found
     barred, moves = list(graph.outputs), defaultdict[Tensor, list[Layer]](list)
     for layer in graph.layers:
-        strings = _strings(layer.operands)
-        if strings and layer.op in MOVES and found.issuperset(strings):
+        strings = [x for x in _strings(layer.operands) if x.value is None]
+        if strings and layer.is_a(MOVES, "Where") and found.issuperset(strings):
             found.update(layer.outputs)
             for tensor in (*strings, *layer.outputs):
                 moves[tensor].append(layer)

@@ -116,9 +116,7 @@ class Request(Execution):
             self.may_borrow = False
         self._take_inputs(detach)
         step = task = 0
-        is_plain = not (
-            program.wrappers or self.out or self.ahead_ns or extra_bytes > SMALL_OUTPUT_BYTES
-        )
+        is_plain = not (self.out or self.ahead_ns or extra_bytes > SMALL_OUTPUT_BYTES)
         if is_alone and (is_plain or self._may_begin(body, extra_bytes, budget or NEVER)):
             self.run, step, task = run, body.step, self.begin(run, body, plan)
         is_parallel = plan.parallel and core.threads > 1

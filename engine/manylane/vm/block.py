@@ -106,8 +106,11 @@ def _host(
 ) -> Steps:
     yield None
     start = time.monotonic_ns()
-    with blame(label(layer), InputError):
+    try:
         results = workload(*inputs)
+    except Exception:
+        with blame(label(layer), InputError):
+            raise
     if not isinstance(results, list | tuple) or len(results) < count:
         raise ModelError(f"{label(layer)} on {layer.backend!r} must give a list of {count} values")
     if times is not None:

@@ -12,6 +12,7 @@ from manylane.executable import Block, Call, Segment
 from manylane.faults import blame
 from manylane.graph import Layer, TensorInfo, Value
 from manylane.operators import OPERATORS, compute
+from manylane.operators.traits import RESHAPES
 
 __all__ = ["ReferenceBackend", "workloads_of"]
 
@@ -57,5 +58,24 @@ def _workload(op: str, name: str, attributes: dict[str, Any], count: int) -> Wor
     def run(*values: Value) -> Sequence[Value]:
         with blame(description, InputError), one_blas_thread(values):
             return compute(definition, values, attributes)[:count]
+
+    return _remembering_shape(run) if op in RESHAPES else run
+
+
+def _remembering_shape(reshape: Workload) -> Workload:
+    """Text pipelines reshape their strings, and the rule takes far longer than the view."""
+    last: tuple[object, tuple[int, ...]] = None, ()
+
+    def run(x: Value, *others: Value) -> Sequence[Value]:
+        nonlocal last
+        if not x.dtype.hasobject:
+            return reshape(x, *others)
+        question = x.shape, [each is None or each.tolist() for each in others]
+        asked, shape = last
+        if question == asked:
+            return [x.reshape(shape)]
+        results = reshape(x, *others)
+        last = question, results[0].shape
+        return results
 
     return run

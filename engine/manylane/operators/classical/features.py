@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from numbers import Integral
 from typing import Any, Literal
 
@@ -111,14 +110,20 @@ def zip_map(
 ) -> Callable[[Array], list[dict[Any, float]]]:
     labels: Sequence[Any] = classlabels_strings or classlabels_int64s
     first, second, *_ = *labels, None, None
+    blank, columns = dict.fromkeys(labels, 0.0), [*enumerate(labels)]
 
     def as_maps(x: Array) -> list[dict[Any, float]]:
         if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
             raise ModelError(f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
         rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-        if len(labels) == 2:  # as most classifiers have, and a display is several times as quick
+        if len(labels) == 2:  # Most classifiers have two, and a literal is several times as quick.
             return [{first: a, second: b} for a, b in rows]
-        return [*map(dict, map(zip, repeat(labels), rows))]
+        maps = []
+        for row in rows:
+            maps.append(scores := blank.copy())
+            for column, label in columns:
+                scores[label] = row[column]
+        return maps
 
     return as_maps
 

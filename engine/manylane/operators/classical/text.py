@@ -95,7 +95,10 @@ def normalizer_type(x: Tensor, *, locale: str, **_: Any) -> DTypeLike:
 
 
 def _lower(word: str) -> str:
-    return word.lower() if word.isascii() else "".join(each.lower()[0] for each in word)
+    lower = word.lower()
+    if len(lower) == len(word) and "\N{GREEK CAPITAL LETTER SIGMA}" not in word:
+        return lower
+    return "".join(each.lower()[0] for each in word)
 
 
 def _upper(word: str) -> str:

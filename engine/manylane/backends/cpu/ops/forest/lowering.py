@@ -17,7 +17,7 @@ from manylane.operators.classical.forest import MODES
 
 _WALKS = 8
 _TREES_PER_STEP = 256 * _WALKS
-_BRANCH = np.dtype([("bounds", "f8", 2), ("feature", "i4"), ("nan", "i4"), ("children", "i4", 2)])
+_BRANCH = np.dtype([("bounds", "f4", 2), ("children", "i4", 2), ("feature", "i4"), ("nan", "i4")])
 
 
 class Forest(CpuWorkload):
@@ -72,8 +72,8 @@ def _branches(tables: dict[str, Any]) -> Array:
     low = np.where(_has_mode(tables, "GT"), _above(edge), edge)
     high = np.where(_has_mode(tables, "LT"), -_above(-edge), edge)
     branches = np.zeros(len(edge), _BRANCH)
-    branches["bounds"][:, 0] = np.where(_has_mode(tables, "LT", "LEQ"), -np.inf, low)
-    branches["bounds"][:, 1] = np.where(_has_mode(tables, "GT", "GTE"), np.inf, high)
+    branches["bounds"][:, 0] = np.where(_has_mode(tables, "LT", "LEQ"), -np.inf, _rounded_up(low))
+    branches["bounds"][:, 1] = np.where(_has_mode(tables, "GT", "GTE"), np.inf, -_rounded_up(-high))
     branches["feature"], branches["nan"] = tables["features"], tables["missing"] & ~inverted
     children = tables["children"]
     branches["children"] = np.where(inverted[:, None], children[:, ::-1], children)
@@ -84,3 +84,10 @@ def _above(edge: Array) -> Array:
     """The next number. Nothing is above infinity, and no comparison with NaN holds."""
     with np.errstate(all="ignore"):
         return np.where(edge == np.inf, np.nan, np.nextafter(edge, np.inf))
+
+
+def _rounded_up(edge: Array) -> Array:
+    """The least float32 that is not below it."""
+    with np.errstate(all="ignore"):
+        nearest = edge.astype(np.float32)
+        return np.where(nearest < edge, np.nextafter(nearest, np.float32(np.inf)), nearest)

@@ -59,11 +59,10 @@ def _find_leaves(places: Any, roots: Ints, branches: Pointer, row: Floats) -> No
 
 @inline
 def _child(branches: Pointer, index: int, row: Floats) -> int:
-    bounds = typed(branches, np.float64) + 4 * index
-    fields = typed(bounds + 2, np.int32)  # the feature, the flag for NaN, and the two children
-    value = np.float64(row[fields[0]])
-    passes = ((bounds[0] <= value) & (value <= bounds[1])) | ((value != value) & fields[1])
-    return fields[2 + passes]
+    bounds = typed(branches, np.float32) + 6 * index
+    fields = typed(bounds + 2, np.int32)  # the two children, the feature, and the flag for NaN
+    value = row[fields[2]]
+    return fields[((bounds[0] <= value) & (value <= bounds[1])) | ((value != value) & fields[3])]
 
 
 @inline
