@@ -131,6 +131,8 @@ def test_products_on_every_level(asked, level):
         for taps, (stride, gap) in itertools.product((3, 4, 5, 7), ((1, 1), (2, 1), (1, 2))):
             sliding = {"strides": (1, stride), "dilations": (1, gap)}
             product((channels, 1, 1, taps), levels, group=channels, **sliding)
+    for group, (taps, stride) in itertools.product((2, 4, 8), ((3, 1), (3, 2), (4, 1))):
+        product((32, group, 1, taps), group=32 // group, strides=(1, stride))
     for side, levels, to_bytes in itertools.product((8, 16), (None, 127), (False, True)):
         product((32, 32, 3, 3), levels, to_bytes=to_bytes, side=side)
     assert not unasked(asked, target, "sweep", "depthwise", "winograd")

@@ -42,6 +42,13 @@ def test_rows_that_are_masked_whole(guard, hidden):
     check(lambda *args: attend(*args, guard=guard), *inputs, mask, ops=["Attention"])
 
 
+@given(window=st.sampled_from([1, 9, 40]), hidden=st.sampled_from([-np.inf, np.finfo("f").min]))
+def test_a_sliding_window(window, hidden):
+    apart = np.abs(np.arange(150)[:, None] - np.arange(150))
+    mask = np.where(apart < window, noise(150, 150), hidden).astype(np.float32)
+    check(attend, *(noise(1, 150, 2, 8, seed=seed) for seed in range(3)), mask, ops=["Attention"])
+
+
 @given(queries=st.sampled_from([1, 3]), keys=st.sampled_from([65, 300]), hidden=st.integers(0, 300))
 def test_few_queries_over_many_keys(queries, keys, hidden):
     mask = np.where(np.arange(keys) < hidden, -np.inf, 0).astype(np.float32)

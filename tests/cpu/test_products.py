@@ -187,6 +187,27 @@ def test_winograd_with_gaps_and_over_the_frames_of_a_video(frames, gap):
     check(build, x)
 
 
+@given(
+    taps=st.sampled_from([3, 5, 7, 11]),
+    gap=st.sampled_from([1, 1, 3]),
+    length=st.sampled_from([100, 131, 900]),
+    channels=st.sampled_from([(16, 16), (21, 37), (40, 16)]),
+    lines=st.sampled_from([(), (3,)]),
+)
+def test_winograd_along_a_line(taps, gap, length, channels, lines):
+    single, none, reach = [1] * len(lines), [0] * len(lines), (taps - 1) * gap
+    options = {"dilations": (*single, gap), "pads": (*none, reach - 1, *none, 1)}
+
+    def build(g, x, residual):
+        weights = noise(channels[1], channels[0], *single, taps) / 4
+        y = g.Conv(x, weights, noise(channels[1]), channels_last=True, **options)
+        return g.MatMul(g.LeakyRelu(g.Add(y, residual)), noise(channels[1], 500))
+
+    inputs = [noise(2, *lines, length, count) for count in channels]
+    assert program(build, inputs, "cpu").details[0]["parameters"]["winograd"] == 4
+    check(build, *inputs)
+
+
 def test_winograd_is_not_used_where_weights_would_more_than_double():
     def build(g, x):
         return g.Conv(x, noise(32, 32, 3, 3), channels_last=True)
@@ -227,6 +248,28 @@ def test_a_gated_activation_is_two_products(rows, columns, activation, gate_firs
         return g.Mul(getattr(g, activation)(gate), g.Add(up, noise(columns)))
 
     check(build, noise(2, rows, 13), ops=["MatMul", "MatMul"])
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_gate_that_is_split_off_one_product_is_fused_too(has_bias):
+    x, weights, bias = noise(2, 7, 13), noise(13, 140), noise(140) * has_bias
+
+    def build(g, x):
+        y = g.Add(g.MatMul(x, weights), bias) if has_bias else g.MatMul(x, weights)
+        gate, up = g.Split(y, axis=-1, num_outputs=2, outputs=2)
+        return g.Mul(g.Tanh(gate), up)
+
+    (y,) = check(build, x, ops=["MatMul", "MatMul"])
+    gate, up = np.split(x @ weights + bias, 2, axis=-1)
+    np.testing.assert_allclose(y, np.tanh(gate) * up, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(1, 9, 9), (2, 30, 5)])
+@pytest.mark.parametrize("taps", [(3, 1, 1), (1, 3, 3), (3, 3, 2)])
+def test_taps_that_lie_in_the_padding_for_whole_rows(size, taps):
+    options = {"dilations": (1, 12, 12), "pads": (2, 26, 12) * 2, "channels_last": True}
+    weights, bias = noise(70, 40, *taps), noise(70)
+    check(lambda g, x: g.Conv(x, weights, bias, **options), noise(1, *size, 40))
 
 
 def test_a_factor_comes_before_the_activation_and_may_turn_out_smaller():

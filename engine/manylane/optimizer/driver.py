@@ -27,6 +27,7 @@ from manylane.optimizer.padding import fold_padding
 from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
 from manylane.optimizer.shuffles import recognise_channel_shuffles
+from manylane.optimizer.splits import divide_products
 from manylane.optimizer.state import WantedState, choose_pairs, make_slots
 from manylane.optimizer.strings import intern_strings
 
@@ -37,6 +38,7 @@ _PASSES: tuple[Callable[[Graph], bool], ...] = (
     recognise_normalizations,
     recognise_activations,
     recognise_channel_shuffles,
+    divide_products,
     fold_padding,
     move_channels_last,
     # Padding that a model does channels-last has only now come next to its convolution.

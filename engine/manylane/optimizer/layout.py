@@ -192,6 +192,11 @@ def _pad(rewriter: Rewriter, layer: Layer) -> Replacement:
 def _per_axis(rewriter: Rewriter, layer: Layer) -> Replacement:
     """Resize and Tile, whose other inputs list something for each axis."""
     rank = layer.operand(0).rank
+    if (
+        layer.attributes.get("mode") in ("linear", "nearest")
+        and layer.output in rewriter.graph.outputs
+    ):
+        return None  # A last Resize nearly always enlarges, and would leave more to transpose.
     if axes := layer.attributes.get("axes"):
         moved = tuple(_moved(axis, rank) for axis in axes)
         return _apply(rewriter, layer, *layer.inputs[1:], axes=moved)

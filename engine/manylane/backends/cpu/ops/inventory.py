@@ -39,7 +39,7 @@ _WITHOUT_OPTIONS = """
     dynamic.quantize dynamic.quantize_rows dynamic.ranges forest.walk gather.slices
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
-    ranking.top_k rotary.rotate sampling.sample winograd.convolve
+    ranking.top_k rotary.rotate sampling.sample winograd.convolve winograd_lines.convolve
     appending.append decoding.attend table.decode
     bisection.count_grams bisection.look_up scatter.slices
 """

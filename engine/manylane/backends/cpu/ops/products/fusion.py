@@ -14,8 +14,9 @@ from manylane.backends.cpu.ops.products.matmul import Dense
 from manylane.backends.cpu.ops.products.recognition import Linear, find_linear
 from manylane.backends.cpu.ops.products.transposed import FewFilters, Transposed
 from manylane.backends.cpu.ops.products.weighted import Weighted
+from manylane.backends.cpu.ops.products.winograd_lines import WinogradLines
 from manylane.backends.cpu.weights.choice import WIDENED_FROM_BYTES, fits_half
-from manylane.backends.cpu.weights.winograd import WinogradFormat
+from manylane.backends.cpu.weights.winograd import LINES, LineFormat, WinogradFormat
 from manylane.backends.cpu.workload import Settings
 from manylane.backends.native.workload import Fusion
 from manylane.graph import Layer, Links
@@ -24,12 +25,14 @@ from manylane.graph import Layer, Links
 @dataclass
 class _Builder:
     linear: Linear
-    squares: WinogradFormat | None = None
+    tiles: WinogradFormat | LineFormat | None = None
 
     def __call__(self, layer: Layer, settings: Settings) -> Weighted:
         linear = self.linear
-        if self.squares:
-            return winograd.Winograd(layer, settings, linear, self.squares)
+        if isinstance(self.tiles, WinogradFormat):
+            return winograd.Winograd(layer, settings, linear, self.tiles)
+        if self.tiles:
+            return WinogradLines(layer, settings, linear)
         if linear.anchor.op == "ConvTranspose":
             return Transposed(layer, settings, linear)
         for kind in (Depthwise, FewFilters) if linear.is_convolution else ():
@@ -57,21 +60,25 @@ def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
 def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
     """Winograd's weights are up to four times the size, and all must stay within twice the file's.
 
-    Layers are served in running order, since early ones have the most pixels to a weight. Weights
-    that float16 holds exactly may grow to three times their size in that type.
+    The smallest layers are served first, since they tend to have the most pixels to a weight.
+    Weights that float16 holds exactly may grow to three times their size in that type.
     """
     found = [(each, each.build) for each in fusions if isinstance(each.build, _Builder)]
-    wanting = (winograd.formats_for(builder.linear, settings.target) for _, builder in found)
+    wanting = (_formats_for(builder.linear, settings) for _, builder in found)
     if settings.bfloat16 or not any(map(list, wanting)):
         return
     budget = sum(_spare_bytes(builder.linear) for _, builder in found)
-    for fusion, builder in found:
+    for fusion, builder in sorted(found, key=lambda each: each[1].linear.weights.size):
         linear = builder.linear
-        for each in winograd.formats_for(linear, settings.target):
+        for each in _formats_for(linear, settings):
             if (extra := each.nbytes(linear.weights) - _plain_bytes(linear)) <= budget:
-                builder.squares, fusion.attributes["winograd"] = each, each.size
+                builder.tiles, fusion.attributes["winograd"] = each, each.size
                 budget -= extra
                 break
+
+
+def _formats_for(linear: Linear, settings: Settings) -> Sequence[WinogradFormat | LineFormat]:
+    return [LINES] if WinogradLines.suits(linear) else winograd.formats_for(linear, settings.target)
 
 
 def _plain_bytes(linear: Linear) -> int:

@@ -41,6 +41,7 @@ class Sweep(NamedTuple):
 
     The depth is `segments` runs of `steps` each. With `rows_outer`, an item finishes a few rows
     at a time, which suits weights that stay in cache; otherwise it finishes a panel at a time.
+    So many segments of the weights are `skipped` before the first.
     """
 
     routine: Routine
@@ -52,6 +53,7 @@ class Sweep(NamedTuple):
     block_panels: int
     panel_blocks: int
     rows_outer: int
+    skipped: int = 0
 
 
 class Matrices(NamedTuple):
@@ -96,6 +98,11 @@ class Rescaling(NamedTuple):
 # F(4x4, 3x3) interpolates at 0, infinity and plus and minus these. They are exact in float32, and
 # lie nearer to each other's inverses than the textbook's 1 and 2, which keeps errors smaller.
 NEAR_POINT, FAR_POINT = 0.625, 1.5
+
+
+# Along a line, tiles have four outputs and take the taps four at a time. They are interpolated at
+# plus and minus each of these, and at infinity.
+LINE_TILE, LINE_POINTS, LINE_POSITIONS = 4, (0.5, 1.0, 2.0), 7
 
 
 class Tiling(NamedTuple):
@@ -205,5 +212,22 @@ class WinogradStep(NamedTuple):
     tiling: Tiling
     stages: Stages
     items: int
+    shape: Sweep
+    ending: Ending
+
+
+class LinesStep(NamedTuple):
+    """The blocks of `width` count tiles. A `_pitch` is the floats between two positions."""
+
+    x: Floats
+    weights: Pointer
+    weights_group: int
+    header: Floats
+    residual: Floats
+    y: Floats
+    width: Axis
+    channels: int
+    x_pitch: int
+    y_pitch: int
     shape: Sweep
     ending: Ending

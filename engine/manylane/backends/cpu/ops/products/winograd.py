@@ -47,19 +47,19 @@ def formats_for(linear: Linear, target: Target) -> Sequence[WinogradFormat]:
     if gaps[0] > 1:  # Tiles lie between each other's pixels, and more of them pass the edge.
         waste = math.prod(ceil_div(size, 4 * gaps[0]) * 4 * gaps[0] / size for size in sides)
         suits = linear.scale is None and waste <= 2.5 and (sides or gaps[0] <= 4)
-        return (LARGE_SQUARES,) if suits and _takes_floats(linear) else ()
+        return (LARGE_SQUARES,) if suits and takes_floats(linear) else ()
     if linear.scale is not None:
         # VNNI multiplies bytes twice as fast as words, which is all that Winograd would gain.
         suits = not target.byte_dot and 32 <= min(channels) <= max(channels) <= _DEEPEST_INTEGER_SUM
         is_whole = not any(count % target.lanes for count in channels)
         return (INTEGER_SQUARES,) if suits and is_whole else ()
-    if not _takes_floats(linear):
+    if not takes_floats(linear):
         return ()
     is_roomy = side >= 10 and math.prod(channels) <= _LARGEST_FOR_4X4
     return (LARGE_SQUARES, SMALL_SQUARES) if is_roomy else (SMALL_SQUARES,)
 
 
-def _takes_floats(linear: Linear) -> bool:
+def takes_floats(linear: Linear) -> bool:
     return not linear.y.exact and all(16 <= count <= 4096 for count in linear.weights.shape[:2])
 
 
@@ -88,7 +88,7 @@ class Winograd(Weighted):
         gap = geometry.dilations[-1]
         down, across = (ceil_div(length, self.size * gap) * gap for length in y.shape[-3:-1])
         tiles = math.prod(x.shape[:-3]) * down * across
-        x_pitch, y_pitch = _pitch(panels.steps, lanes), _pitch(self.channels, lanes)
+        x_pitch, y_pitch = pitch_of(panels.steps, lanes), pitch_of(self.channels, lanes)
         image = *x.shape[-3:], *geometry.before[-2:], *y.shape[-3:]
         tiling = Tiling._make((*image, down, across, tiles, gap, x_pitch, y_pitch))
         shape = panels.sweep(area * y_pitch, panels.count, rows_outer=False)
@@ -120,7 +120,7 @@ class Winograd(Weighted):
         step(split(tiles, area * tiling.filters / 4).items, products=products)
 
 
-def _pitch(words: int, lanes: int) -> int:
+def pitch_of(words: int, lanes: int) -> int:
     """Off a multiple of 256 bytes, or a tile's positions would all fall in a few cache sets."""
     words = ceil_div(words, lanes) * lanes
     return words if words % 64 else words + 16

@@ -56,7 +56,7 @@ def attention(item: int, scratch: Floats, p: AttentionStep) -> None:
     k = head_of(x.k, x.k_at, batch, head // sizes.group)
     v = head_of(x.v, x.v_at, batch, head // sizes.group)
     mask = head_of(x.mask, x.mask_at, batch, head)
-    panel, scores = scratch, scratch + (max(sizes.depth, sizes.width) + LANES) * QUERIES
+    panel, room = scratch, scratch + (max(sizes.depth, sizes.width) + LANES) * QUERIES
     peaks, totals = local(splat(np.float32(0)), VECTORS), local(splat(np.float32(0)), VECTORS)
     scale = scale_of(scoring, sizes)
     for first in range(block * p.chunk, min(sizes.queries, (block + 1) * p.chunk), QUERIES):
@@ -65,9 +65,11 @@ def attention(item: int, scratch: Floats, p: AttentionStep) -> None:
         keys = keys_seen(scoring, sizes, batch, first + count - 1)[1] - start
         _to_lanes(panel, q + first * x.q_at.row, x.q_at.row, count, sizes.depth, scale)
         biases = mask + (first * x.mask_at.row + start * x.mask_at.column)
+        scores = room
         _start_scores(scores, biases, x.mask_at, count, keys)
         if address(mask) and not scoring.causal:
-            keys = _without_hidden_end(scores, keys, peaks)
+            skipped, keys = _without_hidden_ends(room, keys, peaks)
+            start, scores = start + skipped, room + skipped * QUERIES
         products = scores + (keys * QUERIES if scoring.softcap else 0)
         _multiply(
             products, k + start * x.k_at.column, x.k_at.column, x.k_at.row, keys, sizes.depth,
@@ -93,16 +95,18 @@ def _hide(scores: Floats, first: int, end: int) -> None:
 
 
 @inline
-def _without_hidden_end(masks: Floats, keys: int, peaks: Any) -> int:
-    """How many keys are left without those at the end that the masks hide from all the queries."""
-    shown = keys
-    while shown and not _shows(masks + (shown - 1) * QUERIES):
-        shown -= 1
-    if shown < keys:
-        _find_peaks(masks, shown, np.float32(-np.inf), peaks)
+def _without_hidden_ends(masks: Floats, keys: int, peaks: Any) -> tuple[int, int]:
+    """How many keys at the start the masks hide from all the queries, and how many count then."""
+    first, end = 0, keys
+    while end and not _shows(masks + (end - 1) * QUERIES):
+        end -= 1
+    while first < end and not _shows(masks + first * QUERIES):
+        first += 1
+    if end - first < keys:
+        _find_peaks(masks + first * QUERIES, end - first, np.float32(-np.inf), peaks)
         if reduce_min(minimum(peaks[0], peaks[1])) > FAINT:
-            return shown
-    return keys
+            return first, end - first
+    return 0, keys
 
 
 @inline

@@ -16,7 +16,7 @@ from manylane.backends.cpu.ops.products.kernels.finishing import (
     write_floats,
 )
 from manylane.backends.cpu.ops.products.kernels.registers import by_count, even_parts
-from manylane.backends.cpu.ops.products.kernels.staging import block_of, zero_point
+from manylane.backends.cpu.ops.products.kernels.staging import block_of, taps_that_reach, zero_point
 from manylane.backends.cpu.ops.products.records import Axis, DepthwiseStep, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
@@ -100,11 +100,7 @@ def depthwise(
 @inline
 def _taps_inside(axis: Axis, output: int, pitch: int) -> tuple[int, Taps]:
     """Where a window starts, and which of its taps are not in the padding."""
-    start, first, end = output * axis.stride - axis.before, 0, axis.taps
-    while first < end and start + first * axis.dilation < 0:
-        first += 1
-    while first < end and start + (end - 1) * axis.dilation >= axis.size:
-        end -= 1
+    start, (first, end) = output * axis.stride - axis.before, taps_that_reach(axis, (output, 1))
     return start, (first, end, axis.taps, pitch * axis.dilation)
 
 

@@ -8,9 +8,10 @@ from manylane.backends.cpu.ops.products.kernels.staging import (
     origin,
     output_step,
     stager,
+    taps_that_reach,
     zero_point,
 )
-from manylane.backends.cpu.ops.products.records import MultiplyStep, PackStep, WindowsStep
+from manylane.backends.cpu.ops.products.records import MultiplyStep, PackStep, Sweep, WindowsStep
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
@@ -62,6 +63,7 @@ def windows(staged: str) -> Entry:
     """
     staged_type, itemsize = np.dtype(staged).type, np.dtype(staged).itemsize
     source_type, stage = stager(staged)
+    is_float = source_type is np.float32  # Their padding is zero, so its taps can be left out.
 
     @kernel
     def run(item: int, scratch: Pointer, p: WindowsStep) -> None:
@@ -97,7 +99,13 @@ def windows(staged: str) -> Entry:
         staged_plane = extent(height, ys[1]) * staged_line
         runs = shape.segments // (depth.taps * height.taps)  # A row of taps is one, or each is.
         run_gap = (1 if width.unfolded else width.dilation) * channels * itemsize
-        for tap in range(depth.taps):
+        low, high = 0, depth.taps * height.taps
+        if is_float and depth.taps == 1:
+            low, high = taps_that_reach(height, ys)
+        elif is_float:
+            low, high = taps_that_reach(depth, (layer, 1))
+            low, high = low * height.taps, high * height.taps
+        for tap in range(low // height.taps, (high + height.taps - 1) // height.taps):
             z = origin(depth, layer, tap)
             source = typed(p.x, source_type) + group * channels
             source += (image * depth.size + z) * height.size * width.size * pitch
@@ -112,6 +120,11 @@ def windows(staged: str) -> Entry:
                 for run in range(runs):
                     starts[(tap * height.taps + row) * runs + run] = start + run * run_gap
 
+        shape = Sweep(
+            shape.routine, shape.columns, (high - low) * runs, shape.steps, shape.panel_bytes,
+            shape.y_stride, shape.block_panels, shape.panel_blocks, shape.rows_outer, low * runs,
+        )  # fmt: skip
+        starts += low * runs
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]
         at = pixel * shape.y_stride + group * shape.columns
         call_routine(

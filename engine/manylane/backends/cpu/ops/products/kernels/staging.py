@@ -56,6 +56,17 @@ def origin(axis: Axis, first: int, position: int) -> int:
 
 
 @inline
+def taps_that_reach(axis: Axis, block: tuple[int, int]) -> tuple[int, int]:
+    """The first and the end of the taps that are not in the padding for all of a block."""
+    first, end, start = 0, axis.taps, block[0] * axis.stride - axis.before
+    while first < end and start + (block[1] - 1) * axis.stride + first * axis.dilation < 0:
+        first += 1
+    while first < end and start + (end - 1) * axis.dilation >= axis.size:
+        end -= 1
+    return first, end
+
+
+@inline
 def zero_point(levels: Levels, zeros: Pointer, at: int) -> int:
     return zeros[at] ^ levels.flip if address(zeros) else levels.zero
 

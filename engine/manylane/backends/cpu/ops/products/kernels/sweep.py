@@ -107,6 +107,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
 def _tile(kind: Format, rows: int, vectors: int) -> Any:
     columns, size, accumulate = vectors * LANES, rows * vectors, accumulator(kind, vectors)
     header_bytes, is_integer = 4 * columns * kind.header_rows, kind.is_integer
+    step_bytes = columns * kind.step_bytes
     # Integers are multiplied with their zero point in them, so sums start at minus its product.
     sum_type, origin = (np.int32, SUMS) if is_integer else (np.float32, BIAS)
 
@@ -134,7 +135,7 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 prefetch(y + i * y_stride)
             for i in range(count if address(residual) else 0):
                 prefetch(residual + i * y_stride)
-        weights = panel + header_bytes
+        weights = panel + (header_bytes + shape.skipped * shape.steps * step_bytes)
         for segment in range(shape.segments):
             for i in range(count):
                 starts[i] = x + segments[segment] + offsets[i]

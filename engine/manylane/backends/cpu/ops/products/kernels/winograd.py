@@ -74,7 +74,7 @@ def _gather_four(m: Any, y: Any, step: int) -> None:
 
 
 @inline
-def _first(tile: int, size: int, gap: int) -> int:
+def first_pixel(tile: int, size: int, gap: int) -> int:
     """With gaps between their pixels, so many tiles lie within each other."""
     return tile * size if gap == 1 else tile // gap * gap * size + tile % gap
 
@@ -83,7 +83,11 @@ def _first(tile: int, size: int, gap: int) -> int:
 def _corner(tiling: Tiling, tile: int, size: int) -> tuple[int, int, int]:
     rest, column = divmod(tile, tiling.across)
     image, row = divmod(rest, tiling.down)
-    return image, _first(row, size, tiling.dilation), _first(column, size, tiling.dilation)
+    return (
+        image,
+        first_pixel(row, size, tiling.dilation),
+        first_pixel(column, size, tiling.dilation),
+    )
 
 
 def spread(size: int, integers: bool) -> Entry:
