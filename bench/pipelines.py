@@ -88,14 +88,14 @@ def check(ours: list, theirs: list) -> None:
 
 
 def least_times(runs: list[Callable[[], object]], seconds: float) -> list[float]:
-    """Each run's least CPU time in microseconds. They take turns, so that noise is shared."""
+    """Each run's least time in microseconds. They take turns, so that noise is shared."""
     least, end = [np.inf] * len(runs), time.monotonic() + seconds
     while time.monotonic() < end:
         for index, run in enumerate(runs):
             for _ in range(10):
-                start = time.process_time()
+                start = time.perf_counter()
                 run()
-                least[index] = min(least[index], (time.process_time() - start) * 1e6)
+                least[index] = min(least[index], (time.perf_counter() - start) * 1e6)
     return least
 
 

@@ -136,6 +136,7 @@ def test_encoders():
         ml("CategoryMapper", x, cats_strings=["a", "b"], cats_int64s=[4, 2])
     ml("ZipMap", X, classlabels_strings=["a", "b", "c", "d"])
     ml("ZipMap", X, classlabels_int64s=[4, 3, 2, 1])
+    ml("ZipMap", Fed(normal(3, 2)), classlabels_int64s=[1, 0])
 
 
 def test_old_label_encoders():

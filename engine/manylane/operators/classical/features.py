@@ -110,15 +110,17 @@ def zip_map(
 ) -> Callable[[Array], list[dict[Any, float]]]:
     labels: Sequence[Any] = classlabels_strings or classlabels_int64s
     first, second, *_ = *labels, None, None
-    blank, columns = dict.fromkeys(labels, 0.0), [*enumerate(labels)]
+    count, blank, columns = len(labels), dict.fromkeys(labels, 0.0), [*enumerate(labels)]
 
     def as_maps(x: Array) -> list[dict[Any, float]]:
-        if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
-            raise ModelError(f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
-        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-        if len(labels) == 2:  # Most classifiers have two, and a literal is several times as quick.
-            return [{first: a, second: b} for a, b in rows]
-        maps = []
+        shape, maps = x.shape, []
+        if len(shape) not in (1, 2) or shape[-1] != count:
+            raise ModelError(f"it has {count} labels for scores of shape {list(shape)}")
+        rows = x.tolist() if len(shape) == 2 else [x.tolist()]
+        if count == 2:  # Most classifiers have two, and a literal is several times as quick.
+            for a, b in rows:
+                maps.append({first: a, second: b})
+            return maps
         for row in rows:
             maps.append(scores := blank.copy())
             for column, label in columns:
