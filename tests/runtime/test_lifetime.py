@@ -1,6 +1,7 @@
 """Loading, replacing, unloading and closing; Ctrl-C, fork and exit."""
 
 import asyncio
+import gc
 import random
 import signal
 import sys
@@ -175,6 +176,7 @@ def run_until_ctrl_c(net, inputs, seconds, error=KeyboardInterrupt):
 
     fired = []
     previous = signal.signal(signal.SIGALRM, interrupt)
+    gc.disable()  # Python ignores what is raised in the collector's callbacks, as Hypothesis has.
     try:
         with pytest.raises(error):
             signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -182,6 +184,7 @@ def run_until_ctrl_c(net, inputs, seconds, error=KeyboardInterrupt):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+        gc.enable()
 
 
 @pytest.mark.parametrize("async_enabled", [True, False])
