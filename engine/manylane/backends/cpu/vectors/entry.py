@@ -140,6 +140,8 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _encode(code: Any, value: Typed) -> Any:
+    if isinstance(value.type, types.BaseNamedTuple) and len(value.type) < len(value.type.fields):
+        raise TypeError(f"{value.type} lacks fields, for which the routine would read anything")
     if isinstance(value.type, types.BaseTuple):
         fields = map(Typed, value.type, cgutils.unpack_tuple(code, value.ir))
         words = cgutils.pack_array(code, [_encode(code, each) for each in fields])

@@ -25,6 +25,12 @@ from manylane.backends.cpu.vectors.narrowing import join, nearest_int, saturate
 
 
 @inline
+def plain_ending() -> Ending:
+    """All fields are given, since machine code would leave out those that have defaults."""
+    return Ending(0, 4, -np.inf, np.inf, 0, 0)
+
+
+@inline
 def write_floats(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
     """Stores a constant `count` of vectors, within two bounds."""
     for j in range(count):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from manylane.backends.cpu.ops.products.kernels.finishing import (
+    plain_ending,
     real_bytes,
     write_bytes,
     write_floats,
@@ -208,7 +209,7 @@ def convolve(item: int, scratch: Floats, p: WinogradStep) -> None:
         call_routine(
             p.shape.routine, inputs + position * tiling.x_pitch, 4 * x_tile, 0, 0, 0,
             count, p.weights + position * p.weights_group, 0, p.shape,
-            products + position * tiling.y_pitch, 0, Ending(0, 4, -np.inf, np.inf),
+            products + position * tiling.y_pitch, 0, plain_ending(),
         )  # fmt: skip
     for tile in range(count if gathers else 0):
         sums = products + tile * y_tile

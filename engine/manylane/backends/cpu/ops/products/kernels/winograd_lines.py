@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.kernels.finishing import activate_pixels
+from manylane.backends.cpu.ops.products.kernels.finishing import activate_pixels, plain_ending
 from manylane.backends.cpu.ops.products.kernels.winograd import first_pixel
 from manylane.backends.cpu.ops.products.records import (
     LINE_POINTS,
     LINE_POSITIONS,
     LINE_TILE,
-    Ending,
     LinesStep,
 )
 from manylane.backends.cpu.vectors import (
@@ -59,7 +58,7 @@ def convolve(item: int, scratch: Ints, p: LinesStep) -> None:
         call_routine(
             p.shape.routine, inputs + position * p.x_pitch, 4 * x_tile, 0, scratch, 0,
             count, p.weights + position * p.weights_group, 0, p.shape,
-            products + position * p.y_pitch, 0, Ending(0, 4, -np.inf, np.inf),
+            products + position * p.y_pitch, 0, plain_ending(),
         )  # fmt: skip
     for tile in range(count):
         sums = products + tile * LINE_POSITIONS * p.y_pitch
