@@ -24,6 +24,7 @@ from bench import models, peers
 from bench.peers import Engine, Feed
 
 _SETTLING_SECONDS = 0.06  # lets the last engine's spinning threads go to sleep
+_TURN_SECONDS, _LONG_SECONDS = 0.01, 0.04
 _SMALL_MS = 0.1
 
 
@@ -44,17 +45,27 @@ def rivals(case: models.Case, feed: Feed, threads: int, precision: str) -> dict[
     return engines
 
 
-def medians(engines: dict[str, Any], feed: Feed, rounds: int) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(rounds):
-        for name, engine in engines.items():
-            time.sleep(_SETTLING_SECONDS)
-            engine(feed)
-            stop = time.perf_counter() + 0.08
-            while (start := time.perf_counter()) < stop:
-                engine(feed)
-                samples[name].append(time.perf_counter() - start)
-    return {name: 1e3 * statistics.median(values) for name, values in samples.items()}
+def medians(engines: dict[str, Any], feed: Feed, rounds: int, threads: int) -> dict[str, float]:
+    """Milliseconds. A round gives each engine one turn, and they go on for 0.3 s times `rounds`.
+
+    The host's speed changes from one second to the next. So each time is taken as a share of its
+    round's geometric mean, and the median of those shares is scaled by the median of the means.
+    """
+    table, stop = [], time.perf_counter() + 0.3 * rounds
+    while len(table) < rounds or time.perf_counter() < stop:
+        table.append([_turn(engine, feed, threads) for engine in engines.values()])
+    means = np.exp(np.log(table).mean(1, keepdims=True))
+    return dict(zip(engines, 1e3 * np.median(table / means, 0) * np.median(means), strict=True))
+
+
+def _turn(engine: Any, feed: Feed, threads: int) -> float:
+    """The first call refills the caches, and counts only if it is too long for that to matter."""
+    time.sleep(_SETTLING_SECONDS if threads > 1 else 0)
+    times, stop = list[float](), time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < stop or (len(times) == 1 and times[0] < _LONG_SECONDS):
+        engine(feed)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:] or times)
 
 
 def growing_means(engines: dict[str, Any], feed: Feed, tokens: int) -> dict[str, float]:
@@ -83,7 +94,7 @@ def measure(
         if arguments.growing:
             times = growing_means(everyone, feed, arguments.growing)
         else:
-            times = medians(everyone, feed, arguments.rounds)
+            times = medians(everyone, feed, arguments.rounds, threads)
     best = min(engines, key=times.__getitem__)
     result = {"model": case.name, "threads": threads, "ms": times, "error": error, "best": best}
     return result | {"ratio": times["manylane"] / times[best]}

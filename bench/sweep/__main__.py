@@ -44,7 +44,7 @@ def measure(runtime, name, file, rates, rounds):
     peers = latency.rivals(case, feed, runtime.threads, "float32")
     expected = next(iter(peers.values()))(feed)
     models.check(case, network, feed, expected)
-    times = latency.medians({"manylane": network.run, **peers}, feed, rounds)
+    times = latency.medians({"manylane": network.run, **peers}, feed, rounds, runtime.threads)
     network.unload_blocking()
     nbytes = graph.weight_bytes + sum(x.nbytes for x in (*feed.values(), *expected))
     limit = max(graph.operations / rates[0], nbytes / rates[1])

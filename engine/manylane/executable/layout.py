@@ -96,14 +96,17 @@ SEAT_WORDS = 80 + (1 << 63 - OFFSET_BITS)
 # scratch memory. Each member has two words, its kernel's parameters and its bases.
 PARTY_SIZE = 0
 BACKWARDS = 1  # whether the thread's next item is the one before this
-MEMBERS = 2
+KEEPER = 2  # which step the lane's kept memory is of. Zeroed as a thread takes up other runs.
+MEMBERS = 3
 PARTY_BYTES = 512
 
 CONTROL_BYTES = 6 << 20
 """Enough for the largest convoy's seats."""
 SCRATCH_BYTES = 60 << 20
 """The scratch memory that one work item may use. Pages that are never touched cost nothing."""
-LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES
+KEPT_BYTES = 2 << 20
+"""Memory after the scratch, in which one item can leave something for the next."""
+LANE_BYTES = CONTROL_BYTES + SCRATCH_BYTES + KEPT_BYTES
 
 PAUSED_RUN, FINISHED_RUN, FAILED_RUN, OVERLAPPING_RUN = range(4)
 OVERLAPS = 2

@@ -61,7 +61,7 @@ class StatefulRequest(Request):
 
     def extra_for(self, plan: Plan) -> int:
         self._serving = rooms = self._rooms_that_serve(plan)
-        kept = compress(self._before, self._extends(plan)) if rooms else ()
+        kept = compress(self._before, rooms.grows) if rooms else ()
         return super().extra_for(plan) - sum(map(bytes_of, kept))
 
     def begin(self, run: Run, body: LinkedSegment, plan: Plan, empty: Empty = np.empty) -> int:

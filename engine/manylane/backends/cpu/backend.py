@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 
-from manylane.backends.cpu.isa import current_target
+from manylane.backends.cpu.isa import cache_bytes, current_target
+from manylane.backends.cpu.ops.bands.recognition import fuse_bands
 from manylane.backends.cpu.ops.blocks import products as blocks
 from manylane.backends.cpu.ops.blocks.tables import BlockTable
 from manylane.backends.cpu.ops.catalogue import FUSERS, WORKLOADS
@@ -33,7 +35,8 @@ class CpuBackend(NativeBackend):
 
     def __init__(self, precision: str = "float32") -> None:
         target = current_target()
-        self._settings = Settings(target, precision == "bfloat16" and target.bfloat_dot)
+        bfloat16 = precision == "bfloat16" and target.bfloat_dot
+        self._settings = Settings(target, bfloat16, cache_bytes())
         self._copy = find_kernel(target, "copy.copy")
         self._always = [*linker.routines(ROUTINES).values(), self._copy]
         for kernel in self._always:
@@ -60,16 +63,31 @@ class CpuBackend(NativeBackend):
                     for taken in fusion.part:
                         del free[taken]
         grant_winograd([fusion for _, fusion in found], self._settings)
+        parts = {_fused(layer, fusion): fusion.part for layer, fusion in found}
+        self._join_in_bands(subgraph, parts, free)
         return OptimizationViews(
-            [Substitution(fusion.part, [_fused(layer, fusion)]) for layer, fusion in found],
+            [Substitution(part, [layer]) for layer, part in parts.items()],
             [Failure([layer], _NO_KERNEL) for layer in free if not _stands_alone(layer)],
             [layer for layer in free if _stands_alone(layer)],
         )
 
+    def _join_in_bands(
+        self, subgraph: Subgraph, parts: dict[Layer, Sequence[Layer]], free: dict[Layer, None]
+    ) -> None:
+        """Moves chains of fused and of `free` layers into larger `parts`."""
+        writers = {x: layer for layer in (*parts, *free) for x in layer.outputs[:1]}
+        layers = [writers[x.output] for x in subgraph.layers if x.output in writers]
+        links = Links([*parts, *free], subgraph.outputs)
+        for fusion in fuse_bands(layers, links, _builder, self._settings):
+            part = [each for layer in fusion.part for each in parts.pop(layer, [layer])]
+            parts[_fused(fusion.part[0], dataclasses.replace(fusion, part=part))] = part
+            for layer in fusion.part:
+                free.pop(layer, None)
+
     def create_workload(
         self, layer: Layer, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]
     ) -> CpuWorkload:
-        build = layer.payload.build if layer.payload else _workload_type(layer)
+        build = _builder(layer)
         assert build
         return build(layer, self._settings)
 
@@ -83,6 +101,10 @@ class CpuBackend(NativeBackend):
 
 def _stands_alone(layer: Layer) -> bool:
     return layer.op == "If" or layer.op in SHAPE_READERS or _workload_type(layer) is not None
+
+
+def _builder(layer: Layer) -> Callable[..., CpuWorkload] | None:
+    return layer.payload.build if layer.payload else _workload_type(layer)
 
 
 def _workload_type(layer: Layer) -> type[CpuWorkload] | None:

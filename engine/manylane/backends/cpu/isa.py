@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manylane.errors import UsageError
+from manylane.executable.layout import KEPT_BYTES
+
+USUAL_CACHE_BYTES = 1 << 20
 
 
 class Target(NamedTuple):
@@ -77,6 +80,16 @@ def _target(requested: str) -> Target:
     # tiles and the weight layouts of a wider one.
     dots = lanes == 16
     return levels[-1]._replace(lanes=lanes, registers=32, byte_dot=dots, bfloat_dot=dots)
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """One core's second-level cache, as Linux reports it, up to what a lane can keep."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+    except OSError:
+        return USUAL_CACHE_BYTES
+    return min(int(size.strip("K\n")) << 10, KEPT_BYTES)
 
 
 def _host_flags() -> set[str]:

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from manylane.backends.cpu.isa import Target
+from manylane.backends.cpu.isa import USUAL_CACHE_BYTES, Target
 from manylane.backends.cpu.ops.inventory import listed_kernel
 from manylane.backends.cpu.toolchain.kernel import Kernel, Option
 from manylane.backends.native.workload import Fusion, NativeWorkload
@@ -19,10 +19,15 @@ FLOAT = np.dtype(np.float32)
 
 @dataclass(frozen=True)
 class Settings:
-    """What a load compiles for. `bfloat16` is set only where it is asked for and the CPU has it."""
+    """What a load compiles for. `bfloat16` is set only where it is asked for and the CPU has it.
+
+    `cache_bytes` is one core's second-level cache. With `by_rows`, no item spans rows of an image.
+    """
 
     target: Target
     bfloat16: bool = False
+    cache_bytes: int = USUAL_CACHE_BYTES
+    by_rows: bool = False
 
 
 class CpuWorkload(NativeWorkload):
@@ -35,7 +40,7 @@ class CpuWorkload(NativeWorkload):
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer)
-        self.target = settings.target
+        self.target, self.by_rows = settings.target, settings.by_rows
 
     def use(self, name: str, **options: Option) -> Kernel:
         """One that is not in the cache starts to compile now, while the load goes on."""

@@ -16,6 +16,8 @@ from manylane.tracing import is_word, no, require, surely
 
 CONSTANT = -1
 """The storage of a small array that is carried among the tape's words."""
+RELOCATED = -2
+"""That of an operand whose base, number `content`, is set by the kernel that calls its step."""
 
 
 @dataclass(eq=False, slots=True)

@@ -11,9 +11,17 @@ from typing import Any, NamedTuple, Protocol, get_type_hints
 
 import numpy as np
 
-from manylane.backends.native.operands import CONSTANT, Buffer, Operand
+from manylane.backends.native.operands import CONSTANT, RELOCATED, Buffer, Operand
 from manylane.errors import InternalError, ModelError
-from manylane.executable.layout import ARENA, KERNEL, MAX_ITEMS, OFFSET_BITS, TAPE_BASE, WEIGHT
+from manylane.executable.layout import (
+    ARENA,
+    FIRST_ARRAY_BASE,
+    KERNEL,
+    MAX_ITEMS,
+    OFFSET_BITS,
+    TAPE_BASE,
+    WEIGHT,
+)
 from manylane.graph import Array, DType
 from manylane.limits import MAX_PLAN_STEPS, MAX_RANK, MAX_TENSOR_BYTES
 from manylane.tracing import (
@@ -183,7 +191,8 @@ class Tape:
         elif isinstance(value, tuple | list):
             self.words[position] = _TAPE_START + 8 * self._write_table(value, active)
         elif isinstance(value, Operand):
-            nbytes = where(self.trace.mask, value.nbytes, 0)
+            is_real = all(place.buffer.storage != RELOCATED for place in value.places)
+            nbytes = where(self.trace.mask, value.nbytes * is_real, 0)
             self.traffic[self.layer].append(nbytes)
             if all(place.buffer.storage == WEIGHT for place in value.places):
                 self.weights_read[self.layer].append(nbytes)
@@ -199,6 +208,8 @@ class Tape:
                 self.patches.append((active, 8 * position, place, 8))
             else:
                 self.words[position] = place
+        elif buffer.storage == RELOCATED:
+            self.words[position] = (FIRST_ARRAY_BASE + buffer.content << OFFSET_BITS) + offset
         else:
             self.lives.setdefault(buffer, [len(self.steps), 0])[1] = len(self.steps)
             self.pointers.append((active, position, offset, buffer))

@@ -40,7 +40,7 @@ _WITHOUT_OPTIONS = """
     groups.apply groups.local_response groups.merge groups.moments lookup.lookup matrices.multiply
     bytewise.border bytewise.join bytewise.strided bytewise.triangle overlap.overlap
     ranking.top_k rotary.rotate sampling.sample winograd.convolve winograd_lines.convolve
-    appending.append decoding.attend table.decode
+    appending.append banding.run decoding.attend table.decode
     bisection.count_grams bisection.look_up scatter.slices
 """
 

@@ -52,6 +52,7 @@ from manylane.executable.layout import (
     GUESTS,
     INDEX,
     ITEM_BITS,
+    KEEPER,
     LANE_BYTES,
     LAYER_TIMES,
     MARK_NS,
@@ -97,6 +98,7 @@ FAR_AHEAD = (1 << 63) - 1
 def advance(task: Ints, lane: Ints, until_ns: int) -> int:
     """Takes up a task and its followers where they were left. Gives the first one's `ENDING`."""
     _open(task, lane)
+    _party(lane)[KEEPER] = 0
     done = waits = 0
     while atomic_read(lane + WALKING) and not atomic_read(lane + PAUSE):
         _give_way(lane)
@@ -133,6 +135,11 @@ def _data(array: int) -> int:
 @inline
 def _seat(lane: Ints, number: int) -> Ints:
     return lane + (SEATS + number * SEAT_WORDS)
+
+
+@inline
+def _party(lane: Ints) -> Ints:
+    return lane + (CONTROL_BYTES - PARTY_BYTES) // 8
 
 
 @inline
@@ -191,7 +198,7 @@ def _leave_seat(task: Ints, seat: Ints) -> int:
 @inline
 def _visit(host: Ints, lane: Ints) -> None:
     atomic_add(host + GUESTS, 1)
-    start, waits = clock_ns(), 0
+    start, waits, _party(lane)[KEEPER] = clock_ns(), 0, 0
     if atomic_read(host + OPEN):
         # A lone task's step of one item is left to the owner, whose cache holds its input.
         least_items = 2 if host[SEAT_COUNT] == 1 else 1
@@ -205,7 +212,7 @@ def _visit(host: Ints, lane: Ints) -> None:
 @inline
 def _run_one_item(host: Ints, lane: Ints, least_items: int) -> bool:
     """False if no item is ready. An item that fails never completes, so no later step starts."""
-    party, from_back = lane + (CONTROL_BYTES - PARTY_BYTES) // 8, lane[INDEX] & 1
+    party, from_back = _party(lane), lane[INDEX] & 1
     seat = _seat(host, 0) if host[SEAT_COUNT] == 1 else _furthest_behind(host, from_back)
     claim = atomic_read(seat + CLAIM)
     step = _step(seat)

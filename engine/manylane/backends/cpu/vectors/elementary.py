@@ -96,8 +96,21 @@ def log(x: Vector) -> Vector:
 
 @inline
 def sigmoid(x: Vector) -> Vector:
-    small = exp2_negative(magnitude(x) * -LOG2_E)
-    return where(x < 0.0, small, 1.0) / (1.0 + small)
+    return 1.0 / _one_plus_decay(x)
+
+
+@inline
+def swish(x: Vector) -> Vector:
+    return x / _one_plus_decay(x)
+
+
+@inline
+def _one_plus_decay(x: Vector) -> Vector:
+    """1 + exp(-x). At the ends of the clamp, the power of two is infinity and zero."""
+    x = clamp(x, -88.7, 88.0)
+    rounded = fma(x, -LOG2_E, ROUNDER)
+    power = reinterpret(reinterpret(rounded, np.int32) << 23, np.float32)
+    return fma(power, polynomial(fma(x, -LOG2_E, ROUNDER - rounded), EXP2), 1.0)
 
 
 @inline
@@ -125,7 +138,7 @@ def gelu(x: Vector) -> Vector:
 
 @inline
 def gelu_tanh(x: Vector) -> Vector:
-    return x * sigmoid(x * fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE))
+    return x / _one_plus_decay(x * fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE))
 
 
 @inline

@@ -111,6 +111,13 @@ def resolve(code: Any, reference: Typed, bases: Typed) -> Typed:
 
 
 @primitive
+def resolve_record(code: Any, reference: Typed, kind: Typed, bases: Typed) -> Typed:
+    """One of a list of records, of the class `kind`."""
+    start = code.ptrtoint(bases.ir, WORD)
+    return _decode(code, _resolve(code, reference.ir, start), kind.type.instance_class, start)
+
+
+@primitive
 def member(code: Any, party: Typed, number: Typed, like: Typed) -> Typed:
     """The parameters of one of a party, as a record of the same type as `like`."""
     row = code.add(WORD(MEMBERS), code.shl(coerce(code, number, types.int64), WORD(1)))

@@ -8,7 +8,13 @@ _SMALLEST_BLOCK = 64
 
 
 def cut(
-    rows: int, width: int, channels: int, columns: int, block: int, value_ns: float
+    rows: int,
+    width: int,
+    channels: int,
+    columns: int,
+    block: int,
+    value_ns: float,
+    by_rows: bool = False,
 ) -> tuple[int, Regions]:
     """The items and the tiles of an output, given roughly the largest tile that is wanted."""
     block = minimum(maximum(block // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK, channels)
@@ -16,5 +22,5 @@ def cut(
     columns = -(-width // strips)
     across = -(-width // columns) * -(-channels // block)
     tile_ns = 20 + columns * (2 + block * value_ns)
-    chunk = minimum(split(rows * across, tile_ns).size, rows)
+    chunk = 1 if by_rows else minimum(split(rows * across, tile_ns).size, rows)
     return -(-rows // chunk) * across, Regions(rows, channels, chunk, columns, block)

@@ -123,7 +123,7 @@ class Pool(Requantizing):
         columns = minimum(columns + 1, _TILE_READS // (width.kernel * maximum(channels, 8)))
         reads = above * where(width.output > 1, minimum(width.stride, span), span) + width.kernel
         rows, block = images * depth.output * height.output, _TILE_READS // (above * span)
-        items, tiles = cut(rows, width.output, channels, columns, block, reads / 8)
+        items, tiles = cut(rows, width.output, channels, columns, block, reads / 8, self.by_rows)
         step = PoolStep(x, y, x.count, gain, fewest, codes, tiles, depth, height, width)
         tape.emit(self.kernel, items, step)
 

@@ -25,10 +25,10 @@ def axes_of(x: Operand, y: Operand, geometry: Window) -> Sequence[Axis]:
     return depth._replace(block=1, blocks=depth.outputs, unfolded=1), height, width
 
 
-def blocks_of(height: Axis, width: Axis, pixels: int) -> tuple[Axis, Axis]:
+def blocks_of(height: Axis, width: Axis, pixels: int, by_rows: bool = False) -> tuple[Axis, Axis]:
     """Whole rows, or a part of one, so that a block's outputs are contiguous."""
-    height = _cut(height, maximum(round(pixels / width.outputs), 1))
-    width = where(3 * pixels < 2 * width.outputs, _cut(width, pixels), width)
+    height = cut(height, 1 if by_rows else maximum(round(pixels / width.outputs), 1))
+    width = where(3 * pixels < 2 * width.outputs, cut(width, pixels), width)
     return height._replace(unfolded=has_gaps(height)), width
 
 
@@ -48,6 +48,6 @@ def check_scratch(needed: int) -> None:
     )
 
 
-def _cut(axis: Axis, most: int) -> Axis:
+def cut(axis: Axis, most: int) -> Axis:
     block = ceil_div(axis.outputs, ceil_div(axis.outputs, most))
     return axis._replace(block=block, blocks=ceil_div(axis.outputs, block))

@@ -37,7 +37,7 @@ class Windowed(Weighted):
         self.groups = groups = self.attributes.get("group", 1)
         weights, self.taps_apart = linear.weights[None, None], False
         if linear.is_convolution:
-            run, gap = linear.weights.shape[1], (self.attributes["dilations"] or (1,))[-1]
+            run, gap = linear.weights.shape[1], linear.across[1]
             self.taps_apart = gap > 1 and run >= _SHORTEST_RUN
             run *= 1 if self.taps_apart else linear.weights.shape[-1]
             weights = np.moveaxis(linear.weights, 1, -1).reshape(groups, -1, self.depth // run, run)
@@ -67,7 +67,7 @@ class Windowed(Weighted):
         staged = math.prod(min(axis.stride / axis.taps, 1) for axis in (height, width))
         area = height.outputs * width.outputs
         pixels, shape = divide(self.panels, area, planes, self.channels, staged)
-        height, width = blocks_of(height, width, pixels)
+        height, width = blocks_of(height, width, pixels, self.by_rows)
         apart = width.dilation > 1 or width.stride > width.taps
         width = width._replace(unfolded=has_gaps(width) if self.taps_apart else apart)
         tables = 16 * height.block * width.block + 8 * shape.segments + 1024

@@ -55,7 +55,7 @@ class Depthwise(Weighted):
         self.packed = self.keep(panels.pack(weights[None, None], rows))
         self.slopes = self.keep(header(linear)[SLOPE].copy()) if self.ending.activation else None
         taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)
-        stride, dilation = ((self.attributes[key] or (1,))[-1] for key in ("strides", "dilations"))
+        stride, dilation = linear.across
         padding = max(pads[len(pads) // 2 - 1], pads[-1])
         narrow = self.channels < lanes
         is_listed = (taps, stride, dilation) in (
@@ -78,7 +78,7 @@ class Depthwise(Weighted):
             x = self.gather.take(tape, rows, self.sources, 1)
         pixel_ns = ceil_div(self.channels, self.target.lanes) * (1 + self.depth / 6)
         pixels = split(y.count // self.channels, pixel_ns).size
-        height, width = blocks_of(height, width, maximum(pixels, 8))
+        height, width = blocks_of(height, width, maximum(pixels, 8), self.by_rows)
         step = DepthwiseStep(
             x, self.packed, y, depth, height, width, self.channels, self.ending, self.slopes,
             self.levels, rescaling,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +23,7 @@ from manylane.graph import Layer, Links
 
 
 @dataclass
-class _Builder:
+class Builder:
     linear: Linear
     tiles: WinogradFormat | LineFormat | None = None
 
@@ -33,13 +33,24 @@ class _Builder:
             return winograd.Winograd(layer, settings, linear, self.tiles)
         if self.tiles:
             return WinogradLines(layer, settings, linear)
+        return self._direct(settings)(layer, settings, linear)
+
+    def works_by_rows(self, settings: Settings) -> bool:
+        """Whether its workload is one step, whose items `Settings.by_rows` can keep to a row."""
+        kind = None if self.tiles or self.linear.input_scale else self._direct(settings)
+        if kind is Depthwise:
+            return self.linear.is_depthwise or self.linear.weights.shape[1] > 1
+        return kind in (Dense, Windowed)
+
+    def _direct(self, settings: Settings) -> Callable[..., Weighted]:
+        linear = self.linear
         if linear.anchor.op == "ConvTranspose":
-            return Transposed(layer, settings, linear)
+            return Transposed
         for kind in (Depthwise, FewFilters) if linear.is_convolution else ():
             if kind.suits(linear, settings.target.lanes):
-                return kind(layer, settings, linear)
-        in_place = linear.scale is None and not settings.bfloat16 and _is_matrix(linear)
-        return (Dense if in_place else Windowed)(layer, settings, linear)
+                return kind
+        in_place = linear.scale is None and not settings.bfloat16 and linear.is_matrix
+        return Dense if in_place else Windowed
 
 
 def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
@@ -54,7 +65,7 @@ def fuse_linear(layer: Layer, links: Links) -> Fusion | None:
         attributes["gated"] = True
     if np.isfinite(linear.bounds).any():
         attributes["bounds"] = linear.bounds
-    return Fusion(linear.part, layer.op, inputs, [linear.y], attributes, _Builder(linear))
+    return Fusion(linear.part, layer.op, inputs, [linear.y], attributes, Builder(linear))
 
 
 def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
@@ -63,7 +74,7 @@ def grant_winograd(fusions: Sequence[Fusion], settings: Settings) -> None:
     The smallest layers are served first, since they tend to have the most pixels to a weight.
     Weights that float16 holds exactly may grow to three times their size in that type.
     """
-    found = [(each, each.build) for each in fusions if isinstance(each.build, _Builder)]
+    found = [(each, each.build) for each in fusions if isinstance(each.build, Builder)]
     wanting = (_formats_for(builder.linear, settings) for _, builder in found)
     if settings.bfloat16 or not any(map(list, wanting)):
         return
@@ -89,11 +100,3 @@ def _plain_bytes(linear: Linear) -> int:
 def _spare_bytes(linear: Linear) -> float:
     stored = linear.stored.array
     return stored.nbytes * (1.4 if fits_half(stored) else 1.9) - _plain_bytes(linear)
-
-
-def _is_matrix(linear: Linear) -> bool:
-    if not linear.is_convolution:
-        return True
-    attributes = linear.anchor.attributes
-    sizes = {*linear.weights.shape[2:], *(attributes["strides"] or ())}
-    return sizes == {1} and not any(attributes["pads"] or ())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from manylane.operators import evaluate
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _SMOOTH = {"HardSwish": "hard_swish", "Sigmoid": "sigmoid", "Swish": "swish", "Tanh": "tanh"}
+_SLIDING = ("strides", "dilations", "pads", "auto_pad")
 _DEEPEST_INTEGER_SUM = 2**31 // 255**2
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -57,14 +60,34 @@ class Linear:
         return self.weights.shape[0 if self.is_convolution else -1]
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether each row or pixel of `y` is made from the same one of `x`, and no other."""
+        if not self.is_convolution:
+            return True
+        attributes = self.anchor.attributes
+        sizes = {*self.weights.shape[2:], *(attributes["strides"] or ())}
+        return sizes == {1} and not any(attributes["pads"] or ())
+
+    @functools.cached_property
     def is_depthwise(self) -> bool:
+        """Whether it is, and float32 lanes can hold its sums. Ask once the weights are centred."""
         shape, groups = self.weights.shape, self.anchor.attributes.get("group", 1)
         if self.anchor.op == "ConvTranspose" or groups <= 1 or shape[:2] != (groups, 1):
             return False
-        if self.weights.dtype.kind == "f" or self.y.dtype == np.int32:
-            return self.y.dtype != np.int32
+        if self.weights.dtype.kind == "f":
+            return True
         reach = np.abs(self.weights.reshape(groups, -1), dtype=np.int64).sum(1).max()
-        return bool(255 * reach < _EXACT_IN_FLOAT32)
+        return self.y.dtype != np.int32 and bool(255 * reach < _EXACT_IN_FLOAT32)
+
+    @property
+    def across(self) -> tuple[int, int]:
+        """The stride and the dilation of a convolution's last axis."""
+        strides, dilations = (self.anchor.attributes[x] or (1,) for x in ("strides", "dilations"))
+        return strides[-1], dilations[-1]
+
+    @property
+    def sliding(self) -> dict[str, Any]:
+        return {key: x for key, x in self.anchor.attributes.items() if key in _SLIDING}
 
     def absorb(self, layer: Layer) -> None:
         self.part.append(layer)

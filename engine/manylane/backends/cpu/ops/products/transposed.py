@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.axes import axes_of, blocks_of, check_scratch
+from manylane.backends.cpu.ops.products.axes import axes_of, blocks_of, check_scratch, cut
 from manylane.backends.cpu.ops.products.packed import PackedMatrix
 from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import OverlapStep
@@ -58,11 +58,9 @@ class Overlapped(Weighted):
         lines = math.prod(y.shape[:-2])
         periods = split(lines * width.outputs, pitch / 8 * (2 + landing)).size
         height, _whole = blocks_of(height, width, periods)
-        block = minimum(periods, width.outputs, maximum(_LINE_FLOATS // pitch, 1))
-        width = width._replace(
-            outputs=y.shape[-2], block=block, blocks=ceil_div(width.outputs, block)
-        )
-        check_scratch(4 * (pitch * (2 * block + 1) + 4 * lanes))
+        width = cut(width, minimum(periods, maximum(_LINE_FLOATS // pitch, 1)))
+        width = width._replace(outputs=y.shape[-2])
+        check_scratch(4 * (pitch * (2 * width.block + 1) + 4 * lanes))
         step = OverlapStep(
             taps, self.lanewise, self.header, y, depth, height, width, self.groups,
             self.channels // self.groups, self.ending,

@@ -19,8 +19,6 @@ from manylane.graph import Array, Layer
 from manylane.operators.spatial.windows import Window, window
 from manylane.tracing import all_of, branching, require, when
 
-_SLIDING = ("strides", "dilations", "pads", "auto_pad")
-
 
 class Weighted(CpuWorkload):
     """Inputs: x, the weights, then the residual and x's scale and zero point, if any."""
@@ -39,7 +37,7 @@ class Weighted(CpuWorkload):
         self.ending = Ending(activation, linear.y.dtype.itemsize, *linear.bounds, *flags)
         self.depth = linear.weights.size // linear.channels
         self.kernel_shape = linear.weights.shape[2:]
-        self.sliding = {key: self.attributes[key] for key in _SLIDING if key in self.attributes}
+        self.sliding = linear.sliding
         if linear.residual:
             self.expand = Expand(Layer("Expand", [linear.residual], [linear.residual]), settings)
             self.kernels += self.expand.kernels

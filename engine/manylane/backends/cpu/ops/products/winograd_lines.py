@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from manylane.backends.cpu.ops.products.axes import axes_of, check_scratch
+from manylane.backends.cpu.ops.products.axes import axes_of, check_scratch, cut
 from manylane.backends.cpu.ops.products.packed import keep_panels
 from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import LINE_POSITIONS, LINE_TILE, LinesStep
@@ -37,7 +37,7 @@ class WinogradLines(Weighted):
             {*shape[2:-1], *(attributes["strides"] or ()), attributes["group"]} == {1}
             and not any(pads)
             and shape[-1] >= 3
-            and (attributes["dilations"] or (1,))[-1] <= _WIDEST_GAP
+            and linear.across[1] <= _WIDEST_GAP
             and linear.weights.size <= _MOST_WEIGHTS
             and not (isinstance(length, int) and length < _SHORTEST_LINE)
         )
@@ -55,8 +55,8 @@ class WinogradLines(Weighted):
     def emit(self, tape: Tape, x: Operand, y: Operand, residual: Operand | None, *_: Any) -> None:
         panels, width = self.panels, axes_of(x, y, self.window(x))[-1]
         tiles = ceil_div(width.outputs, LINE_TILE * width.dilation) * width.dilation
-        block = ceil_div(tiles, ceil_div(tiles, self.most_tiles))
-        width = width._replace(block=block, blocks=ceil_div(tiles, block))
+        width = cut(width._replace(outputs=tiles), self.most_tiles)._replace(outputs=width.outputs)
+        block = width.block
         x_pitch, y_pitch = (pitch_of(n, self.target.lanes) for n in (panels.steps, self.channels))
         spread = block + panels.segments * width.dilation
         check_scratch(4 * LINE_POSITIONS * (spread * x_pitch + block * y_pitch) + 8 * spread + 64)

@@ -16,6 +16,7 @@ from manylane.backends.cpu.vectors import (
     Vector,
     address,
     convert,
+    copy_bytes,
     fma,
     inline,
     kernel,
@@ -82,7 +83,7 @@ def multiply(bits: int, rounded: bool) -> Entry:
             _note_places(places + 2 * rows, own, first, count)
             if party[PARTY_SIZE] > 1:
                 x = scratch + _PLACES_BYTES
-                _copy(x + rows * stride, own.x, count * stride)
+                copy_bytes(x + rows * stride, own.x, count * stride)
             rows += count
         tiles, height, taller = even_parts(rows, ROWS)
         panel_bytes = 2 * VECTOR_BYTES + groups.number * groups.packed_bytes
@@ -171,13 +172,6 @@ def _note_places(places: Ints, p: BlocksStep, first: int, rows: int) -> None:
         at = (first + i) * p.columns
         places[2 * i] = address(p.y + at)
         places[2 * i + 1] = address(p.residual + at) if address(p.residual) else 0
-
-
-@inline
-def _copy(y: Pointer, x: Pointer, nbytes: int) -> None:
-    target, source, count = typed(y, np.int32), typed(x, np.int32), nbytes // 4
-    for at in range(0, count, LANES):
-        store(target + at, load(source + at, count - at))
 
 
 @inline

@@ -13,7 +13,7 @@ from manylane.backends.cpu.vectors import (
     store,
     where,
 )
-from manylane.backends.cpu.vectors.elementary import gelu, gelu_tanh, sigmoid, tanh
+from manylane.backends.cpu.vectors.elementary import gelu, gelu_tanh, sigmoid, swish, tanh
 from manylane.backends.cpu.vectors.entry import Entry, routine
 
 _FUNCTIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
@@ -22,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
     "hard_swish": lambda x, _: x * clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0),
     "leaky": lambda x, slope: where(x < 0.0, x * slope, x),
     "sigmoid": lambda x, _: sigmoid(x),
-    "swish": lambda x, _: x * sigmoid(x),
+    "swish": lambda x, _: swish(x),
     "tanh": lambda x, _: tanh(x),
 }
 """Of a value and its channel's slope. Relu and Clip are every kernel's bounds."""

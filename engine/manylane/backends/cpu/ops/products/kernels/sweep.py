@@ -83,14 +83,21 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                 room = width * (count - row - tall + 1 if width == shape.y_stride else 1)
                 if room < columns or ending.activation:
                     target, stride = spare, columns * itemsize
-                    if address(residual):
-                        for i in range(tall):
-                            copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
-                        addend = spare
+                if room < columns and address(residual):
+                    for i in range(tall):
+                        copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
+                    addend = spare
                 source = x + row * x_stride, offsets + row * listed, segments
                 own_factors = factors + (2 * row if address(factors) else 0)
                 ahead = panel + (reach + tile * share), pace
-                result = target, stride, addend, itemsize, ending
+                result = (
+                    target,
+                    stride,
+                    addend,
+                    stride if room < columns else y_stride,
+                    itemsize,
+                    ending,
+                )
                 run_tile(tall, (source, own_factors, panel, ahead, shape, result))
                 if ending.activation:
                     places = y + at, shape.y_stride, spare, columns
@@ -121,7 +128,8 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
         shape: Sweep,
         result: Any,
     ) -> None:
-        (x, offsets, segments), (y, y_stride, residual, itemsize, ending) = source, result
+        x, offsets, segments = source
+        y, y_stride, residual, residual_stride, itemsize, ending = result
         low, high = ending.low, ending.high
         header, origins = typed(panel, np.float32), typed(panel, sum_type) + origin * columns
         sums, starts = local(load(origins), size), local(x, rows)
@@ -134,7 +142,7 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
             for i in range(count):
                 prefetch(y + i * y_stride)
             for i in range(count if address(residual) else 0):
-                prefetch(residual + i * y_stride)
+                prefetch(residual + i * residual_stride)
         weights = panel + (header_bytes + shape.skipped * shape.steps * step_bytes)
         for segment in range(shape.segments):
             for i in range(count):
@@ -164,7 +172,7 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 )
         if address(residual):
             for at in range(count * vectors):
-                row = typed(residual + at // vectors * y_stride, np.float32)
+                row = typed(residual + at // vectors * residual_stride, np.float32)
                 other = load(row + at % vectors * LANES)
                 values[at] = values[at] * other if ending.is_gated else values[at] + other
         for i in range(count):

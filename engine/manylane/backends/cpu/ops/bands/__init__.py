@@ -1,0 +1,1 @@
+"""Neighbouring layers, run together on a few rows of an image at a time."""
