@@ -41,6 +41,7 @@ class Depthwise(Weighted):
     def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
         super().__init__(layer, settings, linear)
         lanes, order = self.target.lanes, np.arange(self.channels)
+        self.cache_bytes = settings.cache_bytes
         group, self.gather = linear.weights.shape[1], None
         if group == 1 and not linear.is_depthwise:
             sources = order // (self.channels // self.attributes["group"])
@@ -81,6 +82,6 @@ class Depthwise(Weighted):
         height, width = blocks_of(height, width, maximum(pixels, 8), self.by_rows)
         step = DepthwiseStep(
             x, self.packed, y, depth, height, width, self.channels, self.ending, self.slopes,
-            self.levels, rescaling,
+            self.levels, rescaling, 2 * x.nbytes > self.cache_bytes,
         )  # fmt: skip
         tape.emit(self.kernel, planes * height.blocks * width.blocks, step)

@@ -133,6 +133,8 @@ class Stages(NamedTuple):
 
 
 class DepthwiseStep(NamedTuple):
+    """If it `fetches`, it asks ahead for the next row, as suits an image beyond the cache."""
+
     x: Pointer
     weights: Floats
     y: Pointer
@@ -144,6 +146,7 @@ class DepthwiseStep(NamedTuple):
     slopes: Floats
     levels: Levels
     rescaling: Rescaling
+    fetches: int
 
 
 class MultiplyStep(NamedTuple):

@@ -30,6 +30,7 @@ from manylane.backends.cpu.vectors import (
     kernel,
     load,
     local,
+    prefetch,
     splat,
     typed,
 )
@@ -74,7 +75,7 @@ def depthwise(
         scales, at = p.rescaling.scales, image * p.rescaling.per_image
         levels = Levels(zero_point(levels, p.rescaling.zeros, at), levels.flip)
         scale = scales[at] if address(scales) else np.float32(1)
-        factors = scale, levels, p.ending.itemsize, p.ending.low, p.ending.high
+        factors = scale, levels, p.ending.itemsize, p.ending.low, p.ending.high, p.fetches
         parts, size, larger = even_parts(xs[1], PIXELS)
         line = width.size * channels
         front, layers = _taps_inside(p.depth, layer, height.size * line)
@@ -170,11 +171,11 @@ def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
         taps: tuple[Taps, Taps],
         panel: Floats,
         channels: int,
-        factors: tuple[float, Levels, int, float, float],
+        factors: tuple[float, Levels, int, float, float, int],
     ) -> None:
         """A constant `count` of pixels, for all channels. Taps in the padding are skipped."""
         (x, y), ((front, back, deep, layer_step), (first, end, tall, row_step)) = places, taps
-        scale, levels, itemsize, low, high = factors
+        scale, levels, itemsize, low, high, fetches = factors
         zero = splat(np.float32(0))
         sums, spare = local(zero, PIXELS), typed(local(zero, 1), np.uint8)
         for vector in range(0, channels, LANES):
@@ -182,6 +183,9 @@ def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
             bias = load(panel + BIAS * LANES)
             for pixel in range(count):
                 sums[pixel] = zero if integers else bias
+            for pixel in range(count if fetches else 0):
+                prefetch(x + (end * row_step + pixel * width.stride * channels + channel))
+                prefetch(y + itemsize * ((pixel + PIXELS) * channels + channel))
             for layer in range(front, back):
                 for row in range(first, end):
                     weights = panel + (HEADER + (layer * tall + row) * width.taps * tap_floats)
