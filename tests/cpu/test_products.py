@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from manylane.vm import run_once
 from tests.cpu.harness import check, noise, program
 
-sizes = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 70])
+sizes = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 70, 80])
 
 
 @given(rows=sizes | st.just(0), depth=sizes, columns=sizes, residual=st.booleans())
@@ -102,6 +102,16 @@ def test_transposed_convolution(window, channels, filters, groups):
     options["pads"] = tuple(min(pad, 1) for pad in options["pads"])
     x = noise(2, *[size + 2 for size in image], groups * channels)
     check(lambda g, x: g.Relu(g.ConvTranspose(x, weights, bias, group=groups, **options)), x)
+
+
+@pytest.mark.parametrize(("taps", "filters"), [((2, 2), 4), ((3, 2), 21), ((1, 4), 20)])
+def test_transposed_taps_that_tile_the_output(taps, filters):
+    weights, bias, slopes = noise(7, filters, *taps), noise(filters), noise(filters, seed=1)
+
+    def build(g, x):
+        return g.PRelu(g.ConvTranspose(x, weights, bias, strides=taps, channels_last=True), slopes)
+
+    check(build, noise(2, 5, 37, 7), ops=["ConvTranspose"])
 
 
 @pytest.mark.parametrize(("channels", "filters"), [(1, 1), (8, 1), (9, 3)])

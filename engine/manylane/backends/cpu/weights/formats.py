@@ -20,6 +20,7 @@ BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
 
 # Rows, vectors, and the share of the peak rate that such a tile gets: with 32 registers, and 16.
 _ROOMY = (6, 4, 1.0), (8, 3, 0.98), (8, 2, 0.95), (8, 1, 0.75)
+_ODD = ((5, 5, 0.97),)
 _TIGHT = (6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)
 _WIDENING = (6, 2, 1.0), (8, 1, 0.75)
 
@@ -68,7 +69,9 @@ class Format(Enum):
 
     def tiles(self, target: Target) -> dict[Tile, float]:
         """With the share of the peak rate that each gets."""
+        listed: tuple[tuple[int, int, float], ...]
         listed = self._tight if target.registers == 16 else _ROOMY
+        listed += _ODD if listed is _ROOMY and self is Format.FLOAT32 else ()
         return {Tile(rows, n, n * target.lanes): share for rows, n, share in listed}
 
     def best_tile(self, target: Target, columns: int) -> Tile:

@@ -20,6 +20,7 @@ _FEWEST_CYCLES = 5_000
 _ITEMS_WANTED = 8
 _CACHED_WEIGHT_BYTES = 160 << 10
 _CACHED_ROW_BYTES = 256 << 10
+_STREAMED_BYTES = 2 << 20
 _COLUMNS_PER_STAGING = 128
 
 
@@ -116,4 +117,6 @@ def divide(
     block_panels = ceil_div(count, ceil_div(count, most_panels))
     # A lone panel has no next one, and prefetching pages that are not there is slow.
     rows_outer |= (count == 1) & (products == 1)
-    return block_rows, panels.sweep(y_stride, block_panels, rows_outer=rows_outer)
+    streams = 4 * products * rows * panels.columns > _STREAMED_BYTES
+    shape = panels.sweep(y_stride, block_panels, rows_outer=rows_outer)
+    return block_rows, shape._replace(streams=streams)

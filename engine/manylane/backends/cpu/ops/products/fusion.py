@@ -12,7 +12,7 @@ from manylane.backends.cpu.ops.products.convolution import Windowed
 from manylane.backends.cpu.ops.products.depthwise import Depthwise
 from manylane.backends.cpu.ops.products.matmul import Dense
 from manylane.backends.cpu.ops.products.recognition import Linear, find_linear
-from manylane.backends.cpu.ops.products.transposed import FewFilters, Transposed
+from manylane.backends.cpu.ops.products.transposed import Enlarging, FewFilters, Transposed
 from manylane.backends.cpu.ops.products.weighted import Weighted
 from manylane.backends.cpu.ops.products.winograd_lines import WinogradLines
 from manylane.backends.cpu.weights.choice import WIDENED_FROM_BYTES, fits_half
@@ -45,7 +45,7 @@ class Builder:
     def _direct(self, settings: Settings) -> Callable[..., Weighted]:
         linear = self.linear
         if linear.anchor.op == "ConvTranspose":
-            return Transposed
+            return Enlarging if Enlarging.suits(linear, settings.cache_bytes) else Transposed
         for kind in (Depthwise, FewFilters) if linear.is_convolution else ():
             if kind.suits(linear, settings.target.lanes):
                 return kind

@@ -41,7 +41,8 @@ class Sweep(NamedTuple):
 
     The depth is `segments` runs of `steps` each. With `rows_outer`, an item finishes a few rows
     at a time, which suits weights that stay in cache; otherwise it finishes a panel at a time.
-    So many segments of the weights are `skipped` before the first.
+    So many segments of the weights are `skipped` before the first. An output that `streams` is
+    too large for the cache, so each tile asks for the lines of the next.
     """
 
     routine: Routine
@@ -54,6 +55,7 @@ class Sweep(NamedTuple):
     panel_blocks: int
     rows_outer: int
     skipped: int = 0
+    streams: int = 0
 
 
 class Matrices(NamedTuple):

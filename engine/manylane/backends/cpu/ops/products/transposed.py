@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.movement.strided import shifted
 from manylane.backends.cpu.ops.products.axes import axes_of, blocks_of, check_scratch, cut
-from manylane.backends.cpu.ops.products.packed import PackedMatrix
+from manylane.backends.cpu.ops.products.packed import PackedMatrix, emit_products, keep_panels
 from manylane.backends.cpu.ops.products.recognition import Linear
 from manylane.backends.cpu.ops.products.records import OverlapStep
-from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header
+from manylane.backends.cpu.ops.products.weighted import Weighted, flat_header, header
+from manylane.backends.cpu.weights.formats import Format
 from manylane.backends.cpu.workload import FLOAT, Settings
 from manylane.backends.native.operands import Operand
 from manylane.backends.native.tape import Tape, split
@@ -21,6 +23,7 @@ from manylane.tracing import branching, ceil_div, maximum, minimum
 
 _LINE_FLOATS = 4096
 """The sums of an item's row stay in the L1 cache."""
+_FEWEST_COLUMNS = 8
 
 
 class Overlapped(Weighted):
@@ -76,6 +79,55 @@ class Transposed(Overlapped):
     def window(self, x: Operand) -> Window:
         spatial = x.shape[1:-1]
         return branching(lambda: transposed_window(spatial, self.kernel_shape, **self.sliding))
+
+
+class Enlarging(Weighted):
+    """A transposed convolution whose taps tile its output, so that nothing has to be added up.
+
+    A row of inputs times one row of taps is a row of outputs.
+    """
+
+    @staticmethod
+    def suits(linear: Linear, cache_bytes: int) -> bool:
+        """Each row reads all the weights."""
+        attributes, taps = linear.anchor.attributes, linear.weights.shape[2:]
+        return (
+            taps == tuple(attributes["strides"] or ())
+            and len(taps) == 2
+            and taps[1] * linear.channels >= _FEWEST_COLUMNS
+            and {attributes["group"], *(attributes["dilations"] or ())} == {1}
+            and not any((*(attributes["pads"] or ()), *(attributes["output_padding"] or ())))
+            and not attributes["output_shape"]
+            and 2 * linear.weights.nbytes <= cache_bytes
+        )
+
+    def __init__(self, layer: Layer, settings: Settings, linear: Linear) -> None:
+        super().__init__(layer, settings, linear)
+        inputs, _, tall, wide = linear.weights.shape
+        weights = linear.weights.transpose(2, 0, 3, 1).reshape(tall, 1, inputs, -1)
+        rows = {row: np.tile(values, wide) for row, values in header(linear).items()}
+        self.kernel = self.use("matrices.multiply")
+        self.panels, self.packed = keep_panels(self, Format.FLOAT32, weights, rows)
+
+    def arrange(self, tape: Tape, x: Operand, *others: Operand | None) -> Operand:
+        y = super().arrange(tape, x, *others)
+        tape.count(2 * y.count * x.shape[-1])
+        return y
+
+    def emit(self, tape: Tape, x: Operand, y: Operand, *_: Any) -> None:
+        (images, height, width, inputs), panels = x.shape, self.panels
+        tall, line = self.kernel_shape[0], width * panels.columns
+        for row in range(tall):
+            operands = (
+                x,
+                shifted(self.packed, row * panels.nbytes),
+                shifted(y, 4 * row * line),
+                None,
+            )
+            emit_products(
+                tape, self.kernel, panels, images * height, width, (inputs, panels.columns),
+                (width * inputs, 0, tall * line), operands, self.ending,
+            )  # fmt: skip
 
 
 class FewFilters(Overlapped):

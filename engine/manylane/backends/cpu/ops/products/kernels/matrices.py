@@ -123,6 +123,7 @@ def windows(staged: str) -> Entry:
         shape = Sweep(
             shape.routine, shape.columns, (high - low) * runs, shape.steps, shape.panel_bytes,
             shape.y_stride, shape.block_panels, shape.panel_blocks, shape.rows_outer, low * runs,
+            shape.streams,
         )  # fmt: skip
         starts += low * runs
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]

@@ -143,6 +143,9 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 prefetch(y + i * y_stride)
             for i in range(count if address(residual) else 0):
                 prefetch(residual + i * residual_stride)
+        elif itemsize == 4 and shape.streams:
+            for at in range(count * vectors):
+                prefetch(y + ((count + at // vectors) * y_stride + 4 * LANES * (at % vectors)))
         weights = panel + (header_bytes + shape.skipped * shape.steps * step_bytes)
         for segment in range(shape.segments):
             for i in range(count):
