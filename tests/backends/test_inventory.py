@@ -122,7 +122,7 @@ def test_products_on_every_level(asked, level):
         with mock.patch.object(backend, "current_target", return_value=target):
             lower(build, x, precision=precision)
 
-    for vectors, depth in itertools.product((1, 2, 3, 4), (1, 2048)):
+    for vectors, depth in itertools.product((1, 2, 3, 4, 5), (1, 2048)):
         shape = (vectors * target.lanes, depth, 1, 2)
         for levels, zero in ((None, 0), (1, 0), (127, 0), (127, -100)):
             product(shape, levels, zero)

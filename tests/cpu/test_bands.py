@@ -55,8 +55,8 @@ def dense_layer(g, x):
 
 
 def excited(g, x):
-    x = conv(g, x, 9, 16)
-    return conv(g, g.Mul(x, g.Sigmoid(g.GlobalAveragePool(x))), 16, 5)
+    x = conv(g, x, 9, 32)
+    return conv(g, g.Mul(x, g.Sigmoid(g.GlobalAveragePool(x))), 32, 5)
 
 
 def normalized(g, x):
