@@ -37,3 +37,5 @@ MAX_REQUEST_STRINGS = 1 << 20
 DEFAULT_BODY_BYTES = 64 << 20
 DEFAULT_HTTP_PENDING = 256
 """The HTTP requests that one tenant may have under way."""
+MAX_TEXT_CHARACTERS = 1 << 20
+"""How much of a text is tokenized for an embedding or a score."""

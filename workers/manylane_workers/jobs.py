@@ -56,6 +56,9 @@ class Job(state.Job):
         """
         raise NotImplementedError
 
+    def watched(self) -> None:
+        """Called for a job that `is_held`, once it has its caller's bell. It bears repeating."""
+
     def finish(self) -> None:
         """Called with the pool's lock when the job has ended in any way. It must not wait.
 

@@ -138,7 +138,7 @@ class Pool:
         try:
             job.bell_address, job.outbox = mailbox.bell_address, mailbox.over
             if job.is_held:
-                pass
+                job.watched()
             elif len(self.jobs) > 1 or mailbox.over:
                 job.crowded = True
                 order = SUBMIT if mailbox.over or mailbox.has_run else JUMP
@@ -320,6 +320,8 @@ class Pool:
                     self.stop(job, Deadlock())
             if self.order(orders.WATCH, job, bell.address):
                 self.collect()
+            elif job.is_held:
+                job.watched()
             while not job.is_over and ((seconds := seconds_left()) is None or seconds > 0):
                 if bell.wait(seconds):
                     self.collect(bell.address)

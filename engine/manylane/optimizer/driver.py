@@ -18,12 +18,12 @@ from manylane.optimizer.cleanup import clean_up
 from manylane.optimizer.folding import fold
 from manylane.optimizer.inputs import InputShapes, apply_input_shapes
 from manylane.optimizer.jumps import has_jumps, mark_exact
-from manylane.optimizer.last_position import keep_last_position
 from manylane.optimizer.layout import move_channels_last
 from manylane.optimizer.lowering import lower
 from manylane.optimizer.normalizations import recognise_normalizations
 from manylane.optimizer.one_hot import gather_one_hot_rows
 from manylane.optimizer.padding import fold_padding
+from manylane.optimizer.positions import keep_gathered_positions, keep_last_position
 from manylane.optimizer.precision import widen_half_precision
 from manylane.optimizer.rows import prove_rows_independent
 from manylane.optimizer.shuffles import recognise_channel_shuffles
@@ -45,6 +45,7 @@ _PASSES: tuple[Callable[[Graph], bool], ...] = (
     fold_padding,
     fold_scales_and_shifts,
     gather_one_hot_rows,
+    keep_gathered_positions,
     clean_up,
 )
 _APPROXIMATE = (

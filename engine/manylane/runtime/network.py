@@ -21,6 +21,7 @@ from manylane.runtime.handles import WorkingMemory
 from manylane.runtime.options import MemorySource, Priority, Properties, check_timeout
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.request import Request
+from manylane.runtime.series import Series, Work
 from manylane.runtime.stateful import StatefulRequest
 from manylane.runtime.version import Version
 from manylane_workers import Errand
@@ -168,6 +169,31 @@ class Network:
         state = ", unloaded" if self._version.drained else ""
         return f"<Network {self.name!r} of tenant {self._identity.owner.name!r}{state}>"
 
+    async def _run_series(
+        self, work: Work, tenant: str | None, priority: Priority, timeout: float | None
+    ) -> None:
+        series, pool = Series(work), self._core.pool
+        try:
+            self._accept(series, tenant, priority, timeout)
+            await pool.run(series)
+        except BaseException as error:
+            if not pool.give_up(series, error):
+                raise
+        series.check()
+
+    def _run_series_blocking(
+        self, work: Work, tenant: str | None, priority: Priority, timeout: float | None
+    ) -> None:
+        self._core.check_may_block("a blocking call")
+        series, pool = Series(work), self._core.pool
+        try:
+            self._accept(series, tenant, priority, timeout)
+            pool.run_blocking(series)
+        except BaseException as error:
+            if not pool.give_up(series, error):
+                raise
+        series.check()
+
     def _begin(
         self,
         request: Request,
@@ -180,6 +206,29 @@ class Network:
         detach: bool,
     ) -> None:
         """Does all that comes before the pool runs a request. Refusals come before copies."""
+        self._accept(request, tenant, priority, timeout)
+        pool = self._core.pool
+        ports = request.model.ports
+        request.values = ports.bind(inputs, self._import_inputs)
+        if ports.has_strings:
+            request.model.program.encode(request.values)
+        if out is not None:
+            request.out = ports.bind_out(out, inputs, self._import_outputs)
+        if handle is not None:
+            self._take_handle(request, handle)
+        merges = self._batches and handle is out is None and len(pool.jobs) > 1
+        merges = merges and request.model.program.executable.has_independent_rows
+        request.prepare(detach, not merges)
+        if merges:
+            join_batch(request, self._properties.max_batch)
+        elif (line := self._line) is not None:
+            with pool.lock:
+                if not request.is_over:
+                    request.line, request.is_held, line[request] = line, bool(line), None
+
+    def _accept(
+        self, request: Request, tenant: str | None, priority: Priority, timeout: float | None
+    ) -> None:
         core = self._core
         pool = core.pool
         if core.refusal or pool.lock._is_owned() or threading.get_ident is not core.get_ident:
@@ -199,23 +248,6 @@ class Network:
             request.open(core, self._version, sender, priority, timeout)
         if not core.keeper.is_ticking:
             core.keeper.start_ticking()
-        ports = request.model.ports
-        request.values = ports.bind(inputs, self._import_inputs)
-        if ports.has_strings:
-            request.model.program.encode(request.values)
-        if out is not None:
-            request.out = ports.bind_out(out, inputs, self._import_outputs)
-        if handle is not None:
-            self._take_handle(request, handle)
-        merges = self._batches and handle is out is None and len(pool.jobs) > 1
-        merges = merges and request.model.program.executable.has_independent_rows
-        request.prepare(detach, not merges)
-        if merges:
-            join_batch(request, self._properties.max_batch)
-        elif (line := self._line) is not None:
-            with pool.lock:
-                if not request.is_over:
-                    request.line, request.is_held, line[request] = line, bool(line), None
 
     def _take_handle(self, request: Request, handle: object) -> None:
         if self._line is not None:

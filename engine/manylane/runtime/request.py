@@ -62,6 +62,10 @@ class Request(Execution):
     """The batch that it is in."""
     batch = 1
     has_state = False
+    is_run = True
+    """False for one that only stands for others."""
+    is_part = False
+    """Whether another request stands for it in its tenant's `max_pending`."""
 
     def open(
         self,
@@ -82,11 +86,15 @@ class Request(Execution):
         _ORIGIN.pack_into(
             self, _ORIGIN_AT, queue, payer.address, occupant.address, now, deadline_ns, NEVER
         )
-        core.pool.accept(self, tenant.pending)
+        core.pool.accept(self, tenant.batches if self.is_part else tenant.pending)
         version.requests[self] = None
-        if (profiler := version.identity.profiler).enabled and profiler.samples_next():
+        if (
+            (profiler := version.identity.profiler).enabled
+            and self.is_run
+            and profiler.samples_next()
+        ):
             self.be_timed()
-        if len(tenant.pending) > tenant.max_pending:
+        if len(tenant.pending) > tenant.max_pending and not self.is_part:
             raise OverloadedError(
                 f"network {occupant.name!r}: tenant {tenant.name!r} already has "
                 f"its max_pending of {tenant.max_pending:,} requests"

@@ -235,7 +235,7 @@ def _of_tenant(tenant: TenantState) -> TenantStatistics:
 def _of_network(network: Network) -> NetworkStatistics:
     version = network._version
     label, tally, occupant = version.identity.label, version.identity.tally, version.occupant
-    pending = [job for job in [*version.requests] if isinstance(job, Request)]
+    pending = [job for job in [*version.requests] if isinstance(job, Request) and not job.is_part]
     return NetworkStatistics(
         **tally.usage(pending, tally.cpu_ns, occupant.weights.nbytes),
         id=label.id,

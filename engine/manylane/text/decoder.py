@@ -21,8 +21,6 @@ _CONTEXT_KEYS = {
     "config.json": ["max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx"],
     "tokenizer_config.json": ["model_max_length"],
 }
-_LONGEST_CONTEXT = 1 << 32
-"""transformers writes 10**30, or -1, for a model that has no limit."""
 
 
 class DecoderFiles:
@@ -129,14 +127,8 @@ def _cache_shapes(decoder: dict[str, Any]) -> dict[str, tuple[int | None, ...]]:
 def _context(folder: Folder, configs: dict[str, dict[str, Any]]) -> int | None:
     for name, keys in _CONTEXT_KEYS.items():
         for key in keys:
-            if (value := configs[name].get(key)) is None:
-                continue
-            if type(value) not in (int, float) or value % 1:
-                raise ModelError(
-                    f"the {key} of {folder.label(name)} must be a whole number, not {value!r}"
-                )
-            if 0 < value < _LONGEST_CONTEXT:
-                return int(value)
+            if length := folder.length(name, configs[name], key):
+                return length
     return None
 
 

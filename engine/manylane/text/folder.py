@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from manylane.errors import ModelError, UsageError
 from manylane.sources import hub
@@ -15,7 +15,9 @@ from manylane.sources.mistakes import mistake
 
 FolderSource: TypeAlias = str | os.PathLike[str]
 Settings: TypeAlias = dict[str, Any]
+T = TypeVar("T")
 
+_LONGEST_CONTEXT = 1 << 32
 USUAL_MODELS = ("model.onnx", "onnx/model.onnx")
 
 
@@ -61,11 +63,13 @@ class Folder:
             advice = "" if file else ": export the model to ONNX, or name its file with file="
         raise self.lacks(" or ".join(names) + advice)
 
-    def text(self, name: str) -> str | None:
+    def data(self, name: str) -> bytes | None:
         """None if there is no such file."""
-        if (file := self._find(name)) is None:
+        return None if (file := self._find(name)) is None else read_file(file)
+
+    def text(self, name: str) -> str | None:
+        if (data := self.data(name)) is None:
             return None
-        data = read_file(file)
         try:
             return data.decode(json.detect_encoding(data))  # It knows every byte order mark.
         except UnicodeError as error:
@@ -73,15 +77,31 @@ class Folder:
 
     def settings(self, name: str) -> Settings:
         """A JSON file's object, which is empty if there is no such file."""
+        return self.parsed(name, dict)
+
+    def parsed(self, name: str, kind: type[T]) -> T:
+        """A JSON file's list or object."""
         if (text := self.text(name)) is None:
-            return {}
+            return kind()
         try:
-            settings = json.loads(text)
+            value = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise self.unreadable(name, text, error) from None
-        if not isinstance(settings, dict):
-            raise ModelError(f"{self.label(name)} must hold a JSON object")
-        return settings
+        if not isinstance(value, kind):
+            raise ModelError(
+                f"{self.label(name)} must hold a JSON {'list' if kind is list else 'object'}"
+            )
+        return value
+
+    def length(self, name: str, settings: Settings, key: str) -> int | None:
+        """A number of tokens. Exporters write a huge or a negative one where they know of none."""
+        if (value := settings.get(key)) is None:
+            return None
+        if type(value) not in (int, float) or value % 1:
+            raise ModelError(
+                f"the {key} of {self.label(name)} must be a whole number, not {value!r}"
+            )
+        return int(value) if 0 < value < _LONGEST_CONTEXT else None
 
     def lacks(self, what: str) -> ModelError:
         return ModelError(f"{self._origin!r} has no {what}{self._hub_said}")

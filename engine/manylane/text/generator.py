@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Self, TypedDict, Unpack
-
-import anyio.to_thread
 
 from manylane.errors import UsageError
 from manylane.runtime import options
@@ -14,8 +13,9 @@ from manylane.runtime.network import Network
 from manylane.runtime.options import LoadKeywords, Priority
 from manylane.runtime.runtime import Runtime
 from manylane.text.decoder import DecoderFiles, Feeder, not_a_decoder
-from manylane.text.folder import FolderSource
+from manylane.text.folder import Folder, FolderSource
 from manylane.text.generation import Generation, Order
+from manylane.text.loading import TextModel
 from manylane.text.prefixes import Prefixes
 from manylane.text.prompts import Prompt, PromptSource
 from manylane.text.sampling import Sampler
@@ -36,16 +36,12 @@ class StreamKeywords(TypedDict, total=False):
     timeout: float | None
 
 
-class Generator:
+class Generator(TextModel[DecoderFiles]):
     """A decoder with its tokenizer, from `load`. Any thread, task or event loop may use it."""
 
     def __init__(self, network: Network, files: DecoderFiles) -> None:
-        try:
-            Feeder(network, files.tokenizer)
-        except BaseException:
-            network._begin_unload()
-            raise
-        self._network, self._files, self._prefixes = network, files, Prefixes(network)
+        super().__init__(network, files)
+        self._prefixes = Prefixes(network)
 
     @classmethod
     async def load(
@@ -60,10 +56,8 @@ class Generator:
 
         The other keywords are those of `Runtime.load`.
         """
-        _check_load(runtime, keywords)
-        files = await anyio.to_thread.run_sync(DecoderFiles, source, file, abandon_on_cancel=True)
-        with _needing_a_cache(files):
-            return cls(await _begin_load(runtime, files, keywords).outcome(), files)
+        with _needing_a_cache(source):
+            return await cls._load(runtime, partial(DecoderFiles, source, file), keywords)
 
     @classmethod
     def load_blocking(
@@ -74,15 +68,8 @@ class Generator:
         file: FolderSource | None = None,
         **keywords: Unpack[LoadKeywords],
     ) -> Self:
-        _check_load(runtime, keywords)
-        runtime._core.check_may_block("load_blocking")
-        files = DecoderFiles(source, file)
-        with _needing_a_cache(files):
-            return cls(_begin_load(runtime, files, keywords).outcome_blocking(), files)
-
-    @property
-    def network(self) -> Network:
-        return self._network
+        with _needing_a_cache(source):
+            return cls._load_blocking(runtime, partial(DecoderFiles, source, file), keywords)
 
     def stream(self, prompt: PromptSource, **keywords: Unpack[StreamKeywords]) -> Stream:
         """The tokens that follow a text, a list of chat messages or a list of token ids.
@@ -97,38 +84,30 @@ class Generator:
         """`stream`, for a plain `for`."""
         return BlockingStream(self._generation(prompt, keywords))
 
-    def __repr__(self) -> str:
-        return f"<Generator of {self._network!r}>"
+    def _check(self) -> None:
+        Feeder(self._network, self._files.tokenizer)
+
+    @classmethod
+    def _begin_load(
+        cls, runtime: Runtime, files: DecoderFiles, keywords: LoadKeywords
+    ) -> Errand[Network]:
+        keywords["state"] = keywords.get("state") or "auto"
+        keywords["input_shapes"] = keywords.get("input_shapes") or files.cache_shapes or None
+        return runtime._begin_load(files.model, keywords, last_position=True)
 
     def _generation(self, prompt: PromptSource, keywords: StreamKeywords) -> Generation:
         order = _read_order(prompt, keywords, self._network.properties.tenant)
         return Generation(self._network, self._files, self._prefixes, order)
 
 
-def _check_load(runtime: object, keywords: LoadKeywords) -> None:
-    """Mistakes that need no download to be found."""
-    if not isinstance(runtime, Runtime):
-        raise UsageError(f"the first argument must be a Runtime, not {type(runtime).__name__}")
-    runtime._core.check_open()
-    if not options.read_properties(keywords).async_enabled:
-        raise UsageError("a Generator needs async_enabled=True: each stream has its own memory")
-
-
-def _begin_load(runtime: Runtime, files: DecoderFiles, keywords: LoadKeywords) -> Errand[Network]:
-    keywords["name"] = keywords.get("name") or files.name
-    keywords["state"] = keywords.get("state") or "auto"
-    keywords["input_shapes"] = keywords.get("input_shapes") or files.cache_shapes or None
-    return runtime._begin_load(files.model, keywords, last_position=True)
-
-
 @contextmanager
-def _needing_a_cache(files: DecoderFiles) -> Iterator[None]:
+def _needing_a_cache(source: FolderSource) -> Iterator[None]:
     """The runtime's advice is for a caller who asked for state, and this one asked for text."""
     try:
         yield
     except UsageError as error:
         if str(error).startswith("state='auto' finds no state"):
-            raise not_a_decoder(files.name, "it has no inputs for the cache") from error
+            raise not_a_decoder(Folder(source).name, "it has no inputs for the cache") from error
         raise
 
 

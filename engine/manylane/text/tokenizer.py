@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 
@@ -27,6 +28,7 @@ class Tokenizer:
             raise folder.unreadable(_FILE, text, error) from None
         trim_heap(_SCRATCH_PER_CHARACTER * len(text))
         self.settings = folder.settings("tokenizer_config.json")
+        self.cuts_the_start = self.settings.get("truncation_side") == "left"
         self.size = self._compiled.get_vocab_size()
         named = folder.settings("special_tokens_map.json") | {
             role: token for role, token in self.settings.items() if token is not None
@@ -42,12 +44,19 @@ class Tokenizer:
         self.textless = {token.content: at for at, token in added.items() if token.special}
         """The ids of the tokens that `decode` leaves out, by their spellings."""
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
-        """All of a text, however long."""
+    def encode(
+        self, *texts: str, add_special_tokens: bool = True, most: int | None = None
+    ) -> tokenizers.Encoding:
+        """A text or a pair. Past `most` tokens, the longer of a pair is cut first."""
+        side: Any = "left" if self.cuts_the_start else "right"
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
             return self._compiled.encode(
-                text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+                texts if len(texts) > 1 else texts[0],
+                add_special_tokens=add_special_tokens,
+                padding=None,
+                truncation=tokenizers.Truncation(most, direction=side) if most else None,
             )
         except ValueError as error:
             raise InputError(f"the text cannot be tokenized: {error}") from None
