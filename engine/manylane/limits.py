@@ -39,3 +39,11 @@ DEFAULT_HTTP_PENDING = 256
 """The HTTP requests that one tenant may have under way."""
 MAX_TEXT_CHARACTERS = 1 << 20
 """How much of a text is tokenized for an embedding or a score."""
+MAX_REQUEST_TEXT_BYTES = 8 << 20
+MAX_REQUEST_MARKS = 1 << 17
+"""A request's JSON, apart from tensors' data: its size, and its commas, colons and brackets."""
+MAX_SEQUENCES = 4096
+"""Those that one tenant may have open on a server."""
+DEFAULT_SEQUENCE_IDLE_SECONDS = 60
+MAX_REQUEST_TEXTS = 16_384
+"""The texts that one HTTP request may have embedded or ranked."""

@@ -226,6 +226,12 @@ class Pool:
             or any(job.state == NEW for job, by in self._unsent.copy().items() if by == thread)
         )
 
+    def under_way(self) -> list[tuple[int, int]]:
+        """The tenant's address and the start of each slice that is running. With `lock`."""
+        jobs = [(self.jobs.get(slot.job_address), slot.began_ns) for slot in self._slots]
+        queues = [(state.Queue.from_address(job.queue_address), at) for job, at in jobs if job]
+        return [(queue.tenant_address, began_ns) for queue, began_ns in queues]
+
     def charge(self, tenant: Tenant, cpu_ns: int) -> bool:
         """Counts time spent outside the slots. True if the tenant is ahead of one that waits."""
         if not self.powered.is_open:

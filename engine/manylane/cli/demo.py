@@ -5,23 +5,23 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import manylane as ml
 from manylane.cli import options, terminal
 from manylane.cli.sink import Sink, open_sink
-from manylane.graph import Array
 from manylane.profiling.report import tables
 from manylane.profiling.report.totals import Row, layer_rows
 from manylane.profiling.text import Table, duration
+from manylane.sources.hub import download
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-MODEL = f"hf://{REPOSITORY}/onnx/model.onnx"
+if TYPE_CHECKING:
+    from manylane.text import Embedder
 
-Tokenize = Callable[[str], Mapping[str, Array]]
+MODEL = "hf://Xenova/all-MiniLM-L6-v2"
 
 
 class Library(NamedTuple):
@@ -59,9 +59,9 @@ def demo(
     threads: options.Threads = None, log: options.Log = None, as_json: options.Json = False
 ) -> None:
     """Download MiniLM and search with it, for two tenants at once."""
-    tokenize = _tokenizer()
+    _download()
     with open_sink(log) as sink:
-        result = asyncio.run(_serve_tenants(tokenize, threads, sink))
+        result = asyncio.run(_serve_tenants(threads, sink))
     if as_json:
         terminal.show_json(result)
         return
@@ -81,42 +81,33 @@ def demo(
         terminal.show("  manylane report demo.jsonl --html demo.html")
 
 
-def _tokenizer() -> Tokenize:
+def _download() -> None:
+    """Now, so that its progress bar has the terminal to itself."""
     if not all(map(importlib.util.find_spec, ("huggingface_hub", "tokenizers"))):
         advice = "in a clone of Manylane, run pip install '.[hub]'"
         raise ml.UsageError(f"the demo needs the extra `hub`: {advice}")
-    from tokenizers import Tokenizer
-
-    from manylane.sources.files import read_file
-    from manylane.sources.hub import download
-
-    download(MODEL)  # Now, so that its progress bar has the terminal to itself.
-    file, _ = download(f"hf://{REPOSITORY}/tokenizer.json")
-    tokenizer = Tokenizer.from_str(read_file(file).decode()).compile()
-
-    def tokenize(text: str) -> Mapping[str, Array]:
-        ids = np.array([tokenizer.encode(text, padding=None).ids], np.int64)
-        masks = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        return {"input_ids": ids, **masks}
-
-    return tokenize
+    download(f"{MODEL}/onnx/model.onnx")
 
 
-async def _serve_tenants(tokenize: Tokenize, threads: int | None, sink: Sink) -> Row:
+async def _serve_tenants(threads: int | None, sink: Sink) -> Row:
+    from manylane.text import Embedder
+
     async with ml.Runtime(threads=threads, logger=sink) as runtime:
         with terminal.working_on("Loading MiniLM (the first load on a machine compiles kernels)"):
-            networks = [
-                await runtime.load(MODEL, name="minilm", tenant=tenant, profiling=True)
-                for tenant in TENANTS
-            ]
-        searches = [Search(*pair, tokenize) for pair in zip(TENANTS, networks, strict=True)]
+            embedders = {
+                name: await Embedder.load(
+                    runtime, MODEL, name="minilm", tenant=name, profiling=True
+                )
+                for name in TENANTS
+            }
+        searches = [Search(*pair) for pair in embedders.items()]
         await asyncio.gather(*(search.index() for search in searches))
         answers = await asyncio.gather(
             *(search.answer(query) for search in searches for query in search.library.queries)
         )
     layers = {
-        tenant: layer_rows(network.profiler.summary(), None, 1)
-        for tenant, network in zip(TENANTS, networks, strict=True)
+        tenant: layer_rows(embedder.network.profiler.summary(), None, 1)
+        for tenant, embedder in embedders.items()
     }
     return {"answers": answers, "layers": layers}
 
@@ -124,20 +115,20 @@ async def _serve_tenants(tokenize: Tokenize, threads: int | None, sink: Sink) ->
 class Search:
     """One tenant's documents, searched by meaning."""
 
-    def __init__(self, tenant: str, network: ml.Network, tokenize: Tokenize) -> None:
+    def __init__(self, tenant: str, embedder: Embedder) -> None:
         self.library = TENANTS[tenant]
         self._tenant = tenant
-        self._network = network
-        self._tokenize = tokenize
+        self._embedder = embedder
         self._vectors = np.empty(0)
 
     async def index(self) -> None:
-        pending = (self._embed(text, ml.Priority.LOW) for text in self.library.documents)
-        self._vectors = np.stack(await asyncio.gather(*pending))
+        documents = self.library.documents
+        self._vectors = await self._embedder.embed(documents, priority=ml.Priority.LOW)
 
     async def answer(self, query: str) -> Row:
         start = time.perf_counter()
-        scores = self._vectors @ await self._embed(query, ml.Priority.HIGH)
+        (vector,) = await self._embedder.embed([query], priority=ml.Priority.HIGH)
+        scores = self._vectors @ vector
         return {
             "tenant": self._tenant,
             "query": query,
@@ -145,8 +136,3 @@ class Search:
             "similarity": float(scores.max()),
             "latency_us": (time.perf_counter() - start) * 1e6,
         }
-
-    async def _embed(self, text: str, priority: ml.Priority) -> Array:
-        outputs = await self._network.infer(self._tokenize(text), priority=priority)
-        vector = outputs["last_hidden_state"][0].mean(axis=0)
-        return vector / np.linalg.norm(vector)

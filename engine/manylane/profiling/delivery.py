@@ -18,6 +18,7 @@ from contextvars import Context
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from manylane.profiling.records import new_id
+from manylane.profiling.spans import trace_fields
 
 SCHEMA = 1
 CAPACITY = 16_384
@@ -134,6 +135,7 @@ class EventQueue:
 
     def _send(self, event: Event) -> None:
         fields = {
+            **trace_fields(),
             **_bound_variables(),
             "schema": SCHEMA,
             "time_us": event.time_ns // 1000,

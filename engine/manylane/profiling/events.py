@@ -109,6 +109,11 @@ class EventLog(EventQueue):
             build, now = partial(_generation_fields, network, generation), time.time_ns()
             self.put(Event("generation.ended", "info", build, generation.context, now, 1, True))
 
+    def server(self, name: str, level: Level, fields: Fields, is_frequent: bool = False) -> None:
+        """One of the events `server.*`."""
+        context, now = copy_context(), time.time_ns()
+        self.put(Event(f"server.{name}", level, lambda: fields, context, now, 1, is_frequent))
+
     def _put_network(self, name: str, network: NetworkLabel, fields: Fields) -> None:
         if self.wants("info"):
             fields = _network_fields(network, network.tenant) | fields
@@ -150,6 +155,7 @@ class EventLog(EventQueue):
     def _profile(self, run: RunRecord, with_layers: bool) -> Fields:
         fields: Fields = {"batch": run.batch, "convoy": run.convoy}
         fields |= {"slices": _slices(run), "slowest_layer": None}
+        fields["delayed_by"] = [{"tenant": who, "time_us": ns / 1e3} for who, ns in run.delays]
         if run.layer_ns is not None and run.layer_ns.any():
             slowest = int(run.layer_ns.argmax())
             only = slice(slowest, slowest + 1)

@@ -58,6 +58,8 @@ class RunRecord:
     cpu_ns: int = 0
     slices: Sequence[tuple[int, int, int]] = ()
     """(worker, start, end) of each stretch that the run spent on a worker."""
+    delays: Sequence[tuple[str, int]] = ()
+    """The tenants that had the cores while it waited, each with its part of the wait."""
     batch: int = 1
     """How many requests were merged into the run."""
     convoy: int = 1

@@ -20,6 +20,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
+from ctypes import addressof
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ from manylane.executable.layout import ASSIST, SERVE
 from manylane.profiling.events import EventLog
 from manylane.runtime.accounts import Account
 from manylane.runtime.copies import Copies
+from manylane.runtime.delays import History
 from manylane.runtime.forks import ahead_of_forks
 from manylane.runtime.library import Library
 from manylane.runtime.lobby import Lobby
@@ -62,6 +64,7 @@ class Core:
         self.library = Library(self.memory.store, network_cache)
         self.loads = Errands(self.pool, LOADERS)
         self.events, self.copies = EventLog(logger), Copies()
+        self.history = History(self.pool)
         self.tenants: dict[str, TenantState] = {}
         self.networks: dict[Any, Callable[[], object]] = {}
         """Each with the call that begins to unload it."""
@@ -77,7 +80,10 @@ class Core:
     def tenant(self, name: Any, role: str = "tenant") -> TenantState:
         """With the lock."""
         check_name(role, name)
-        return self.tenants.get(name) or self.tenants.setdefault(name, TenantState(name))
+        if (tenant := self.tenants.get(name)) is None:
+            tenant = TenantState(name)
+            self.history.names[addressof(tenant)], self.tenants[name] = name, tenant
+        return tenant
 
     def forget(self, tenant: TenantState) -> None:
         """With the lock. Machine code must be left with no way to the tenant's records."""
@@ -94,7 +100,7 @@ class Core:
         while tenant.account.arenas:
             self.memory.arenas.drop(lambda arena: arena.account_address == tenant.account.address)
         tenant.account.is_forgotten = True
-        del self.tenants[tenant.name]
+        del self.tenants[tenant.name], self.history.names[addressof(tenant)]
 
     def check_open(self) -> None:
         if self.refusal is not None:
@@ -124,6 +130,13 @@ class Core:
             errand = Errand(self.pool, owner, ahead_of_forks(load), undo)
             self.loads.submit(errand, 1 if owner.account.strict else LOADS_PER_TENANT)
             return errand
+
+    def start_logging(self) -> None:
+        """For one who has events to report before anything is loaded."""
+        if self._host is None:
+            with self.pool.lock:
+                if self._host is None and self.refusal is None:
+                    self._start()
 
     def power(self) -> None:
         """Gives the pool its machine code, which may have to be compiled first."""

@@ -46,6 +46,14 @@ class Model:
 Opened: TypeAlias = tuple[Model, Weights]
 
 
+@dataclass(frozen=True)
+class Twin:
+    """A source that is the very model of another load, which must outlast the loading."""
+
+    model: Model
+    weights: Weights
+
+
 class Library:
     """Its methods are slow, and are called on the runtime's own threads."""
 
@@ -58,9 +66,12 @@ class Library:
 
     def open(self, source: Any, properties: Properties) -> tuple[Model, Weights, Profiler]:
         """Whoever calls this must later `close` the model and the weights."""
-        located, profiler = locate(source), Profiler()
+        profiler = Profiler()
         if properties.profiling:
             profiler.enable(layers=properties.profiling != "summary")
+        if isinstance(source, Twin):
+            return *self._offer(source.model, self._store.share(source.weights)), profiler
+        located = locate(source)
         if self._cache and _is_repeatable(located, properties):
             with profiler.phase("network_cache"):
                 if opened := self._recall(self._cache, located, properties):

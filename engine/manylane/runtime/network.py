@@ -8,20 +8,24 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from sys import modules
 from types import MappingProxyType
 from typing import Any
 
 from manylane.errors import UsageError
 from manylane.graph import LayerInfo, TensorInfo
 from manylane.profiling.profiler import Profiler
+from manylane.profiling.spans import API
 from manylane.runtime import loading
 from manylane.runtime.batching import join_batch
 from manylane.runtime.core import Core
 from manylane.runtime.handles import WorkingMemory
+from manylane.runtime.library import Twin
 from manylane.runtime.options import MemorySource, Priority, Properties, check_timeout
-from manylane.runtime.outputs import Outputs
+from manylane.runtime.outputs import Outputs, Timing
 from manylane.runtime.request import Request
 from manylane.runtime.series import Series, Work
+from manylane.runtime.spans import RequestSpan
 from manylane.runtime.stateful import StatefulRequest
 from manylane.runtime.version import Version
 from manylane_workers import Errand
@@ -104,12 +108,16 @@ class Network:
         if self._line is not None:
             raise self._not_async("infer")
         request, pool = self._request(), self._core.pool
+        span = API in modules and RequestSpan.begin(self._identity.label)
         try:
             self._begin(request, inputs, handle, out, tenant, priority, timeout, self._detaches)
             await pool.run(request)
         except BaseException as error:
             if not pool.give_up(request, error):
                 raise
+        finally:
+            if span:
+                span.end(request)
         return request.result()
 
     def run(
@@ -126,12 +134,16 @@ class Network:
         if self._line and self._core.pool.is_interrupting():
             self._core.check_may_block("run")
         request, pool = self._request(), self._core.pool
+        span = API in modules and RequestSpan.begin(self._identity.label)
         try:
             self._begin(request, inputs, handle, out, tenant, priority, timeout, self._batches)
             pool.run_blocking(request)
         except BaseException as error:
             if not pool.give_up(request, error):
                 raise
+        finally:
+            if span:
+                span.end(request)
         return request.result()
 
     def create_working_memory(self) -> WorkingMemory:
@@ -171,28 +183,36 @@ class Network:
 
     async def _run_series(
         self, work: Work, tenant: str | None, priority: Priority, timeout: float | None
-    ) -> None:
+    ) -> Timing:
         series, pool = Series(work), self._core.pool
+        span = API in modules and RequestSpan.begin(self._identity.label)
         try:
             self._accept(series, tenant, priority, timeout)
             await pool.run(series)
         except BaseException as error:
             if not pool.give_up(series, error):
                 raise
-        series.check()
+        finally:
+            if span:
+                span.end(series)
+        return series.result().timing
 
     def _run_series_blocking(
         self, work: Work, tenant: str | None, priority: Priority, timeout: float | None
-    ) -> None:
+    ) -> Timing:
         self._core.check_may_block("a blocking call")
         series, pool = Series(work), self._core.pool
+        span = API in modules and RequestSpan.begin(self._identity.label)
         try:
             self._accept(series, tenant, priority, timeout)
             pool.run_blocking(series)
         except BaseException as error:
             if not pool.give_up(series, error):
                 raise
-        series.check()
+        finally:
+            if span:
+                span.end(series)
+        return series.result().timing
 
     def _begin(
         self,
@@ -266,6 +286,10 @@ class Network:
         self._core.check_open()
         if self._version.drained:
             raise UsageError(f"network {self.name!r} has been unloaded")
+
+    def _twin(self) -> Twin:
+        version = self._serving()
+        return Twin(version.model, version.occupant.weights)
 
     def _serving(self) -> Version:
         self._check_loaded()

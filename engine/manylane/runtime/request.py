@@ -30,7 +30,7 @@ from manylane_workers.pool import Deadlock
 from manylane_workers.rules import state
 from manylane_workers.rules.convoys import MOST_MEMBERS
 from manylane_workers.rules.records import fields_of
-from manylane_workers.rules.state import FAILED, NEVER, NEW, RUNNING, TIMED_OUT
+from manylane_workers.rules.state import FAILED, MAX_STRETCHES, NEVER, NEW, RUNNING, TIMED_OUT
 
 MOST_PLAN_BYTES = 2 << 20
 """A plan takes about a millisecond for each megabyte. A larger one is left to a worker."""
@@ -61,6 +61,8 @@ class Request(Execution):
     group: Any = None
     """The batch that it is in."""
     batch = 1
+    record: RunRecord | None = None
+    """What was logged of it."""
     has_state = False
     is_run = True
     """False for one that only stands for others."""
@@ -308,7 +310,7 @@ class Request(Execution):
         identity, run, rows = self.version.identity, self.run, self.stretch_rows
         started_ns = self.started_ns or self.ended_ns
         inputs = zip(self.model.ports.inputs, self.values, strict=False)
-        record = RunRecord(
+        record = self.record = RunRecord(
             status,
             self.tenant.name,
             self.priority.name,
@@ -326,6 +328,10 @@ class Request(Execution):
             layers=self.model.program.layers,
         )
         profiler = None if rows is None else identity.profiler
+        if profiler is not None:
+            # Past the last slice that was noted, nothing tells when it ran and when it waited.
+            end_ns = self.ended_ns if self.slices < MAX_STRETCHES else record.slices[-1][2]
+            record.delays = self.core.history.delays(self.submitted_ns, end_ns, record.slices)
         if profiler is not None and run is not None:
             record.layer_ns, record.layer_costs = run.layer_ns, run.layer_costs
         error = None if status == "cancelled" else self.error

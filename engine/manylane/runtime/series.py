@@ -59,11 +59,6 @@ class Series(Request):
         with self.core.pool.lock:
             self._review()
 
-    def check(self) -> None:
-        """Raises its error, if it has one."""
-        self.outputs = []
-        self.result()
-
     def finish(self) -> None:
         verdict = TIMED_OUT if self.verdict == TIMED_OUT else STOPPED
         for job in filter(None, [*self._running, self._chore]):
@@ -147,7 +142,9 @@ class Series(Request):
             return
         if self.verdict and not (self._has_failed and self.error):
             self._explain()
-        self.times_ns = 0, 0, 0
+        started_ns = self.started_ns or self.ended_ns
+        self.outputs = []
+        self.times_ns = started_ns - self.submitted_ns, self.ended_ns - started_ns, 0
 
 
 class _Part(Request):

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol over HTTP, from the extra `serve`. See `docs/serving.md`."""
+"""A server for tensors and for text, from the extra `serve`. See `docs/serving.md`."""
 
 from manylane.serving.app import create_app
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from manylane import Runtime
 from manylane.errors import UsageError
+from manylane.runtime import options
 from manylane.serving.refusals import Refusal, explain
 from manylane.serving.sizes import Size
 
@@ -49,7 +50,7 @@ class Tenant:
     admin: bool = True
 
     def may_use(self, model: str) -> bool:
-        return model in self.models or any(fnmatchcase(model, each) for each in self.models)
+        return any(matches(model, each) for each in self.models)
 
 
 @dataclass(frozen=True)
@@ -72,21 +73,34 @@ class Access:
         return tenant
 
 
+def matches(model: str, pattern: str) -> bool:
+    return model == pattern or fnmatchcase(model, pattern)
+
+
 def configure(runtime: Runtime, file: Path | None, max_pending: int) -> Access:
-    """Reads the file, and tells the runtime of its tenants."""
+    """Reads the file, and tells the runtime of its tenants. If it raises, nothing has changed."""
     if file is None:
         runtime.set_tenant("default", max_pending=max_pending)
         return Access([Tenant("default", max_pending)])
     tenants: list[Tenant] = []
     by_digest: dict[str, Tenant] = {}
-    for name, entry in _read(file).tenants.items():
+    entries = _read(file).tenants
+    for name, entry in entries.items():
         try:
-            tenants.append(tenant := _make_tenant(runtime, name, entry, max_pending))
+            tenants.append(tenant := _make_tenant(name, entry, max_pending))
             for digest in map(_stored_digest, entry.keys):
                 if (other := by_digest.setdefault(digest, tenant)) is not tenant:
                     raise UsageError(f"one of its keys is also a key of {other.name!r}")
         except UsageError as error:
             raise UsageError(f"{file}: tenant {name!r}: {error}") from None
+    for tenant, entry in zip(tenants, entries.values(), strict=True):
+        runtime.set_tenant(
+            tenant.name,
+            weight=entry.weight,
+            max_pending=tenant.max_pending,
+            memory_budget=entry.memory_budget,
+            strict=entry.strict,
+        )
     return Access(tenants, by_digest)
 
 
@@ -112,18 +126,15 @@ def _read(file: Path) -> _File:
         ) from None
 
 
-def _make_tenant(runtime: Runtime, name: str, entry: _Entry, max_pending: int) -> Tenant:
+def _make_tenant(name: str, entry: _Entry, max_pending: int) -> Tenant:
     if entry.models is None and not entry.admin:
         raise UsageError('list its models, or give it all with models = ["*"]')
     if entry.max_pending is not None:
         max_pending = entry.max_pending
-    runtime.set_tenant(
-        name,
-        weight=entry.weight,
-        max_pending=max_pending,
-        memory_budget=entry.memory_budget,
-        strict=entry.strict,
-    )
+    options.check_name("its name", name)
+    options.check_weight(entry.weight)
+    options.check_count("max_pending", max_pending)
+    options.check_budget(entry.memory_budget)
     models = ("*",) if entry.models is None else tuple(entry.models)
     return Tenant(name, max_pending, models, entry.admin)
 

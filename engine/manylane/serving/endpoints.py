@@ -1,135 +1,99 @@
-"""What each of the protocol's calls does, once its tenant is known."""
+"""The Open Inference Protocol over HTTP, and the metrics."""
 
 from __future__ import annotations
 
-import asyncio
-import importlib.metadata
-from collections import Counter
 from http import HTTPStatus
+from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from structlog.contextvars import bound_contextvars
 
-from manylane import Runtime
-from manylane.errors import DeadlineError
-from manylane.serving import protocol, tensors
-from manylane.serving.access import Access, Tenant
-from manylane.serving.intake import Intake, while_connected
+from manylane.serving import large_json, protocol
+from manylane.serving.answers import Answer, Body
+from manylane.serving.calls import Call
+from manylane.serving.intake import read_body, while_connected
+from manylane.serving.messages import Message, checked
 from manylane.serving.metrics import Reading
 from manylane.serving.refusals import Refusal
-from manylane.serving.repository import Repository
+from manylane.serving.service import Service
 
 
-class _IndexRequest(protocol.Message):
+class _IndexRequest(Message):
     ready: bool = False
 
 
-class _ChangeParameters(protocol.Message):
-    unload_dependents: bool = False
-    """Triton's clients always send it. No model here depends on another."""
-
-
-class _ChangeRequest(protocol.Message):
-    parameters: _ChangeParameters | None = None
-
-
 class Endpoints:
-    def __init__(
-        self, runtime: Runtime, repository: Repository, access: Access, max_body_bytes: int
-    ) -> None:
-        self.responses: Counter[tuple[str, int]] = Counter()
-        """By tenant and HTTP status."""
-        self._runtime = runtime
-        self._repository = repository
-        self._intakes = {tenant: Intake(tenant, max_body_bytes) for tenant in access.tenants}
-        self._version = importlib.metadata.version("manylane")
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
-    async def server_metadata(self, request: Request, tenant: Tenant) -> Response:
-        extensions = ["binary_tensor_data", "model_repository", "schedule_policy"]
-        return JSONResponse(
-            {"name": "manylane", "version": self._version, "extensions": extensions}
-        )
+    async def live(self, request: Request) -> Answer:
+        return Answer.of({"live": True})
 
-    async def model_metadata(self, request: Request, tenant: Tenant) -> Response:
-        async with self._repository.use(tenant, request.path_params["name"]) as model:
-            version = request.path_params.get("version", model.latest)
-            network = await self._repository.network(model, tenant.name, version)
-        is_tflite = model.files[version].suffix.lower() == ".tflite"
-        return JSONResponse(
-            {
-                "name": model.name,
-                "versions": list(model.files),
-                "platform": "tensorflow_lite" if is_tflite else "onnx_onnxv1",
-                "inputs": list(map(tensors.describe, network.inputs)),
-                "outputs": list(map(tensors.describe, network.outputs)),
-            }
-        )
+    async def ready(self, request: Request) -> Answer:
+        is_ready = self._service.is_ready()
+        return Answer.of({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def model_ready(self, request: Request, tenant: Tenant) -> Response:
-        """Asking is a use, so it loads the model."""
-        await self.model_metadata(request, tenant)
-        return JSONResponse({"name": request.path_params["name"], "ready": True})
+    async def server_metadata(self, request: Request, call: Call) -> Answer:
+        return Answer.of(self._service.metadata)
 
-    async def infer(self, request: Request, tenant: Tenant) -> Response:
-        async with self._intakes[tenant].admit(request) as body:
-            json_length = request.headers.get(protocol.JSON_LENGTH_HEADER)
-            inference = protocol.decode_request(body, json_length)
-            with bound_contextvars(**({"request_id": inference.id} if inference.id else {})):
-                return await while_connected(request, self._answer(request, tenant, inference))
+    async def model_metadata(self, request: Request, call: Call) -> Answer:
+        return Answer.of(await self._service.model_metadata(call, *_model(request)))
 
-    async def index(self, request: Request, tenant: Tenant) -> Response:
-        async with self._intakes[tenant].admit(request) as body:
-            only_ready = protocol.parse(_IndexRequest, body or b"{}").ready
-            index = await self._repository.index(tenant)
-        return JSONResponse([row for row in index if row["state"] == "READY" or not only_ready])
+    async def model_ready(self, request: Request, call: Call) -> Answer:
+        await self._service.model_metadata(call, *_model(request))
+        return Answer.of({"name": request.path_params["name"], "ready": True})
 
-    async def load(self, request: Request, tenant: Tenant) -> Response:
-        await self._check_change(request, tenant)
-        await self._repository.reload(tenant, request.path_params["name"])
-        return JSONResponse({"name": request.path_params["name"], "load": True})
+    async def model_config(self, request: Request, call: Call) -> Answer:
+        return Answer.of(await self._service.model_config(call, *_model(request)))
 
-    async def unload(self, request: Request, tenant: Tenant) -> Response:
-        await self._check_change(request, tenant)
-        await self._repository.withdraw(tenant, request.path_params["name"])
-        return JSONResponse({"name": request.path_params["name"], "unload": True})
+    async def model_statistics(self, request: Request, call: Call) -> Answer:
+        return Answer.of(await self._service.model_statistics(call, *_model(request)))
 
-    async def metrics(self, request: Request, tenant: Tenant) -> Response:
-        reading = Reading(tenant, self._runtime.statistics(), self._repository, self.responses)
-        return Response(reading.render(), media_type=CONTENT_TYPE_LATEST)
+    async def all_statistics(self, request: Request, call: Call) -> Answer:
+        """Its path is also that of the metadata of a model named "stats"."""
+        try:
+            return Answer.of(await self._service.model_metadata(call, "stats", ""))
+        except Refusal as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+        return Answer.of(await self._service.model_statistics(call, "", ""))
 
-    async def _answer(
-        self, request: Request, tenant: Tenant, inference: protocol.Inference
-    ) -> Response:
-        name, timeout = request.path_params["name"], inference.timeout
-        loop = asyncio.get_running_loop()
-        start = loop.time()
-        async with self._repository.use(tenant, name) as model:
-            version = request.path_params.get("version", model.latest)
-            try:
-                async with asyncio.timeout(timeout):
-                    network = await self._repository.network(model, tenant.name, version)
-            except TimeoutError:
-                message = f"the timeout of {timeout:g} s passed while {name!r} was loading"
-                raise DeadlineError(message) from None
-            wanted = inference.select_outputs([info.name for info in network.outputs])
-            outputs = await network.infer(
-                inference.inputs,
-                priority=inference.priority,
-                timeout=None if timeout is None else timeout - (loop.time() - start),
-            )
-        fields = {"model_name": name, "model_version": version}
-        if inference.id is not None:
-            fields["id"] = inference.id
-        body, json_length = protocol.encode_response(fields, outputs, wanted)
-        if json_length is None:
-            return Response(body, media_type="application/json")
-        headers = {protocol.JSON_LENGTH_HEADER: str(json_length)}
-        return Response(body, headers=headers, media_type="application/octet-stream")
+    async def infer(self, request: Request, call: Call) -> Answer:
+        given = await read_body(request, call.admit())
+        return await while_connected(request, self._infer(request, call, given))
 
-    async def _check_change(self, request: Request, tenant: Tenant) -> None:
-        if not tenant.admin:
-            raise Refusal(HTTPStatus.FORBIDDEN, "only an administrator's key may load or unload")
-        async with self._intakes[tenant].admit(request) as body:
-            protocol.parse(_ChangeRequest, body or b"{}")
+    async def index(self, request: Request, call: Call) -> Answer:
+        only_ready = checked(_IndexRequest, await _document(request, call)).ready
+        return Answer.of(await self._service.index(call, only_ready))
+
+    async def change(self, request: Request, call: Call, action: str) -> Answer:
+        self._service.check_may_change(call)
+        name, document = request.path_params["name"], await _document(request, call)
+        await self._service.change(call, name, document, loads=action == "load")
+        return Answer.of({"name": name, action: True})
+
+    async def metrics(self, request: Request, call: Call) -> Answer:
+        service = self._service
+        statistics, networks = service.runtime.statistics(), [*service.repository.networks()]
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        text = encode(Reading(call.tenant, statistics, networks, service.desk.tally))
+        return Answer.of_bytes(text, {"content-type": content_type})
+
+    async def _infer(self, request: Request, call: Call, given: memoryview) -> Answer:
+        json_length = request.headers.get(protocol.JSON_LENGTH_HEADER)
+        inference = await call.do(protocol.decode_request(given, json_length))
+        result = await self._service.infer(call, *_model(request), inference)
+        body = Body(call.permit.hold_answer)
+        if (length := await call.do(protocol.encode_response(body, *result))) is None:
+            return Answer(body)
+        kind = "application/octet-stream"
+        return Answer(body, {protocol.JSON_LENGTH_HEADER: str(length), "content-type": kind})
+
+
+def _model(request: Request) -> tuple[str, str]:
+    return request.path_params["name"], request.path_params.get("version", "")
+
+
+async def _document(request: Request, call: Call) -> Any:
+    body = await read_body(request, call.admit())
+    return await call.do(large_json.parse(body)) if body else {}

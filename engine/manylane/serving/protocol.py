@@ -1,47 +1,40 @@
-"""The bodies of inference requests and responses, with the extension for binary tensors."""
+"""Inference requests and responses, with Triton's extensions for binary tensors and sequences."""
 
 from __future__ import annotations
 
-import codecs
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 from pydantic_core import to_json
 
-from manylane import Priority
+from manylane import Priority, TensorInfo
 from manylane.errors import InputError
 from manylane.graph import Array, Value
 from manylane.limits import MAX_RANK, MAX_REQUEST_TENSORS
-from manylane.serving import tensors
-from manylane.serving.refusals import explain, quote
+from manylane.serving import large_json, tensors
+from manylane.serving.answers import Body
+from manylane.serving.messages import Count, Message, checked, priority_of
+from manylane.serving.pacing import Steps
+from manylane.serving.refusals import quote
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
-_PRIORITIES = {0: Priority.MEDIUM, 1: Priority.HIGH, 2: Priority.MEDIUM}
+_SLICE_TENSORS = 32
 
-_Count = Annotated[int, Field(ge=0, lt=1 << 64)]
-
-
-class Message(BaseModel):
-    """A field that the server does not know is refused, since it might change the answer."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-M = TypeVar("M", bound=Message)
+_Id = Annotated[str, Field(max_length=1024)]
 
 
 class _InputParameters(Message):
-    binary_data_size: _Count | None = None
+    binary_data_size: Count | None = None
 
 
 class _Input(Message):
     name: str
     datatype: str
-    shape: list[_Count] = Field(max_length=MAX_RANK, fail_fast=True)
-    data: list[Any] | None = None
+    shape: list[Count] = Field(max_length=MAX_RANK, fail_fast=True)
+    data: Any = None
     parameters: _InputParameters | None = None
 
 
@@ -55,31 +48,42 @@ class _Output(Message):
 
 
 class _Parameters(Message):
-    priority: _Count = 0
-    timeout: _Count = 0
+    priority: Count = 0
+    timeout: Count = 0
     binary_data_output: bool = False
+    sequence_id: Count | _Id = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class _Request(Message):
-    id: str | None = Field(None, max_length=1024)
+    id: _Id | None = None
     model_name: str | None = None
     """KServe's clients repeat the name from the path."""
     inputs: list[_Input] = Field(max_length=MAX_REQUEST_TENSORS, fail_fast=True)
-    outputs: list[_Output] | None = Field(None, max_length=MAX_REQUEST_TENSORS)
+    outputs: list[_Output] | None = Field(None, max_length=MAX_REQUEST_TENSORS, fail_fast=True)
     parameters: _Parameters | None = None
+
+
+class SequenceStep(NamedTuple):
+    id: int | str
+    starts: bool
+    ends: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Inference:
     """A decoded request."""
 
-    id: str | None
-    inputs: dict[str, Array]
-    outputs: dict[str, bool]
+    inputs: dict[str, Array] | memoryview
+    """Or else the bytes of the model's only input."""
+    id: str | None = None
+    outputs: dict[str, bool] = field(default_factory=dict)
     """Those asked for, and whether each is to be binary. If empty, all are wanted."""
-    binary: bool
-    priority: Priority
-    timeout: float | None
+    binary: bool = True
+    priority: Priority = Priority.MEDIUM
+    timeout: float | None = None
+    sequence: SequenceStep | None = None
 
     def select_outputs(self, names: Collection[str]) -> dict[str, bool]:
         for name in self.outputs:
@@ -88,54 +92,81 @@ class Inference:
                 raise InputError(f"unknown output {quote(name)}: the model has {known}")
         return self.outputs or dict.fromkeys(names, self.binary)
 
+    def inputs_for(self, infos: Sequence[TensorInfo]) -> dict[str, Array]:
+        if isinstance(self.inputs, dict):
+            return self.inputs
+        if len(infos) != 1:
+            raise InputError(f"a raw binary request is one input, and the model has {len(infos)}")
+        try:
+            return {infos[0].name: tensors.decode_raw(infos[0], self.inputs)}
+        except InputError as error:
+            raise InputError(f"raw input {infos[0].name!r}: {error}") from None
 
-def parse(kind: type[M], text: bytes) -> M:
-    try:
-        return kind.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
-    except ValidationError as error:
-        raise InputError(f"bad request: {explain(error)}") from None
 
-
-def decode_request(body: bytes, json_length: str | None) -> Inference:
-    """`json_length` is the value of its header. Raises `InputError`, and nothing else."""
+def decode_request(body: memoryview, json_length: str | None) -> Steps[Inference]:
+    """`json_length` is the value of its header."""
     split = len(body) if json_length is None else _read_length(json_length, len(body))
-    request = parse(_Request, body[:split])
+    if json_length is not None and not split:
+        return Inference(body)
+    document = yield from large_json.parse(body[:split], has_tensors=True)
+    return (yield from read_request(document, body[split:]))
+
+
+def read_request(document: object, binary: memoryview) -> Steps[Inference]:
+    request = checked(_Request, document)
     parameters = request.parameters or _Parameters()
     outputs = {}
     for output in request.outputs or ():
         if output.name in outputs:
             raise InputError(f"output {quote(output.name)} is asked for twice")
-        binary = output.parameters.binary_data if output.parameters else None
-        outputs[output.name] = parameters.binary_data_output if binary is None else binary
+        is_binary = output.parameters.binary_data if output.parameters else None
+        outputs[output.name] = parameters.binary_data_output if is_binary is None else is_binary
+    step = SequenceStep(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
+    if not step.id and (step.starts or step.ends):
+        raise InputError("sequence_start and sequence_end need a sequence_id")
     return Inference(
+        (yield from _decode_inputs(request.inputs, binary)),
         request.id,
-        _decode_inputs(request.inputs, memoryview(body)[split:]),
         outputs,
         parameters.binary_data_output,
-        _PRIORITIES.get(parameters.priority, Priority.LOW),
+        priority_of(parameters.priority),
         parameters.timeout / 1e6 or None,
+        step if step.id else None,
     )
 
 
+def describe_output(name: str, value: Value) -> Steps[tuple[dict[str, Any], Array]]:
+    try:
+        datatype, array = yield from tensors.as_tensor(value)
+    except InputError as error:
+        raise InputError(f"output {name!r}: {error}; ask for the others by name") from None
+    return {"name": name, "datatype": datatype, "shape": array.shape}, array
+
+
 def encode_response(
-    fields: Mapping[str, str], values: Mapping[str, Value], wanted: Mapping[str, bool]
-) -> tuple[bytes, int | None]:
-    """Gives the body and, if binary tensors follow its JSON, the length of that."""
-    outputs, blobs = [], []
-    for name, binary in wanted.items():
-        try:
-            datatype, array = tensors.as_tensor(values[name])
-        except InputError as error:
-            raise InputError(f"output {name!r}: {error}; ask for the others by name") from None
-        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
-        if binary:
-            blobs.append(tensors.to_bytes(array))
-            output["parameters"] = {"binary_data_size": len(blobs[-1])}
-        else:
-            output["data"] = array.ravel().tolist()
-        outputs.append(output)
-    text = to_json({**fields, "outputs": outputs}, inf_nan_mode="constants")
-    return b"".join([text, *blobs]), len(text) if blobs else None
+    body: Body, fields: Mapping[str, str], values: Mapping[str, Value], wanted: Mapping[str, bool]
+) -> Steps[int | None]:
+    """Writes to `body`. If binary tensors follow its JSON, it gives the length of that."""
+    blobs = []
+    body.write(to_json({**fields, "outputs": []})[:-2])
+    for index, (name, is_binary) in enumerate(wanted.items()):
+        output, array = yield from describe_output(name, values[name])
+        body.write(b"," * (index > 0))
+        if is_binary:
+            blobs.append((yield from tensors.to_bytes(array)))
+            body.write(to_json(output | {"parameters": {"binary_data_size": len(blobs[-1])}}))
+            continue
+        body.write(to_json(output | {"data": []})[:-2])
+        for number, piece in enumerate(tensors.slices(array)):
+            if number:
+                yield
+            body.write(b"," * (number > 0) + to_json(piece, inf_nan_mode="constants")[1:-1])
+        body.write(b"]}")
+    body.write(b"]}")
+    length = body.nbytes
+    for blob in blobs:
+        body.write(blob)
+    return length if blobs else None
 
 
 def _read_length(header: str, body_bytes: int) -> int:
@@ -147,25 +178,26 @@ def _read_length(header: str, body_bytes: int) -> int:
     return int(header)
 
 
-def _decode_inputs(inputs: list[_Input], rest: memoryview) -> dict[str, Array]:
-    arrays = {}
+def _decode_inputs(inputs: list[_Input], rest: memoryview) -> Steps[dict[str, Array]]:
+    arrays: dict[str, Array] = {}
     for each in inputs:
-        size = each.parameters.binary_data_size if each.parameters else None
-        data: list[Any] | memoryview
+        size, data = each.parameters.binary_data_size if each.parameters else None, each.data
         try:
             if each.name in arrays:
                 raise InputError("it is given twice")
-            if size is None and each.data is not None:
-                data = each.data
-            elif size is None or each.data is not None:
+            if (size is None) == (data is None):
                 raise InputError("it needs either data or the parameter binary_data_size")
-            elif size > len(rest):
+            if isinstance(data, dict | str | int | float):
+                raise InputError("its data must be a list")
+            if size is not None and size > len(rest):
                 raise InputError(f"binary_data_size is {size:,}, and {len(rest):,} bytes are left")
-            else:
+            if size is not None:
                 data, rest = rest[:size], rest[size:]
-            arrays[each.name] = tensors.decode(each.datatype, each.shape, data)
+            arrays[each.name] = yield from tensors.decode(each.datatype, each.shape, data)
         except InputError as error:
             raise InputError(f"input {quote(each.name)}: {error}") from None
+        if len(arrays) % _SLICE_TENSORS == 0:
+            yield
     if rest:
         raise InputError(f"{len(rest):,} bytes at the end of the body belong to no input")
     return arrays

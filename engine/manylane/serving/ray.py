@@ -13,17 +13,18 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 from ray import serve
 from starlette.applications import Starlette
 
 from manylane import Runtime
 from manylane.errors import UsageError
-from manylane.limits import DEFAULT_BODY_BYTES, DEFAULT_HTTP_PENDING
+from manylane.limits import DEFAULT_BODY_BYTES, DEFAULT_HTTP_PENDING, DEFAULT_SEQUENCE_IDLE_SECONDS
 from manylane.serving.access import Tenant
 from manylane.serving.app import assemble
 from manylane.serving.refusals import Refusal, explain
 from manylane.serving.repository import Repository
+from manylane.serving.service import Service, Settings
 from manylane.serving.sizes import Size
 
 __all__ = ["application"]
@@ -42,6 +43,10 @@ class _Settings(BaseModel):
     max_pending: PositiveInt = DEFAULT_HTTP_PENDING
     max_body_bytes: Size = DEFAULT_BODY_BYTES
     load_options: dict[str, Any] = {}
+    model_options: dict[str, dict[str, Any]] = {}
+    preload: list[str] = []
+    access_log: bool = False
+    sequence_idle_seconds: PositiveFloat = DEFAULT_SEQUENCE_IDLE_SECONDS
 
 
 def application(arguments: dict[str, Any]) -> serve.Application:
@@ -63,8 +68,15 @@ def application(arguments: dict[str, Any]) -> serve.Application:
                 network_cache=settings.network_cache,
             )
             self._repository = _MultiplexedRepository(runtime, settings, self._hold)
-            limits = settings.max_pending, settings.max_body_bytes
-            return assemble(runtime, self._repository, settings.keys, *limits, closes_runtime=True)
+            own = Settings(
+                settings.keys,
+                settings.max_pending,
+                settings.max_body_bytes,
+                settings.preload,
+                settings.access_log,
+                settings.sequence_idle_seconds,
+            )
+            return assemble(Service(self._repository, own), closes_runtime=True)
 
         @serve.multiplexed(max_num_models_per_replica=settings.models_per_replica)  # type: ignore[untyped-decorator]
         async def _hold(self, name: str) -> _Hold:
@@ -86,7 +98,7 @@ class _MultiplexedRepository(Repository):
     def __init__(
         self, runtime: Runtime, settings: _Settings, hold: Callable[[str], Awaitable[object]]
     ) -> None:
-        super().__init__(runtime, settings.folder, settings.load_options)
+        super().__init__(runtime, settings.folder, settings.load_options, settings.model_options)
         self._hold = hold
 
     async def reload(self, tenant: Tenant, name: str) -> None:

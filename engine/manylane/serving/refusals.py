@@ -7,9 +7,25 @@ from http import HTTPStatus
 
 from pydantic import ValidationError
 
-from manylane.errors import DeadlineError, ManylaneError, OverloadedError, UsageError
+from manylane.errors import DeadlineError, InternalError, ManylaneError, OverloadedError, UsageError
 
 INTERNAL = "internal error; the server's log has more"
+MESSAGE_CHARACTERS = 4096
+GRPC_CODES = {
+    200: "OK",
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    408: "DEADLINE_EXCEEDED",
+    413: "RESOURCE_EXHAUSTED",
+    429: "RESOURCE_EXHAUSTED",
+    499: "CANCELLED",
+    500: "INTERNAL",
+    501: "UNIMPLEMENTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
 
 _QUOTED_CHARACTERS = 80
 _FAULTS_SHOWN = 3
@@ -29,17 +45,22 @@ def internal(what: str) -> Refusal:
     return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, INTERNAL)
 
 
-def status_of(error: ManylaneError) -> HTTPStatus:
+def as_refusal(error: Exception, what: str) -> Refusal:
+    """What a client is told of the exception being handled."""
     match error:
         case Refusal():
-            return error.status
+            status = error.status
         case OverloadedError():
-            return HTTPStatus.TOO_MANY_REQUESTS
+            status = HTTPStatus.TOO_MANY_REQUESTS
         case DeadlineError():
-            return HTTPStatus.GATEWAY_TIMEOUT
+            status = HTTPStatus.GATEWAY_TIMEOUT
         case UsageError():  # The runtime has closed.
-            return HTTPStatus.SERVICE_UNAVAILABLE
-    return HTTPStatus.BAD_REQUEST
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+        case ManylaneError() if not isinstance(error, InternalError):
+            status = HTTPStatus.BAD_REQUEST
+        case _:
+            return internal(what)
+    return Refusal(status, str(error)[:MESSAGE_CHARACTERS])
 
 
 def quote(text: str) -> str:

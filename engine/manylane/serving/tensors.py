@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,7 @@ from pydantic_core import to_json
 from manylane.errors import InputError
 from manylane.graph import Array, DType, TensorInfo, Value
 from manylane.limits import MAX_REQUEST_STRINGS, MAX_TENSOR_BYTES
+from manylane.serving.pacing import SLICE_ELEMENTS, Steps
 from manylane.serving.refusals import quote
 
 DTYPES: dict[str, DType] = {
@@ -29,6 +30,15 @@ _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _JSON_NAMES = {bool: "a boolean", int: "an integer", float: "a fraction", str: "a string"}
 _LENGTH = struct.Struct("<I")
+_SLICE_ITEMS = 64
+
+
+class Elements(Protocol):
+    def pieces(self, shape: Sequence[int]) -> Iterator[list[Any]]:
+        """In order, a slice at a time."""
+
+
+Data: TypeAlias = list[Any] | memoryview | Elements
 
 
 def describe(info: TensorInfo) -> dict[str, Any]:
@@ -40,7 +50,7 @@ def describe(info: TensorInfo) -> dict[str, Any]:
     return {"name": info.name, "datatype": datatype, "shape": sizes}
 
 
-def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) -> Array:
+def decode(datatype: str, shape: Sequence[int], data: Data) -> Steps[Array]:
     """Nothing is allocated from `shape` before `data` has been seen to be that large."""
     if datatype not in DTYPES:
         raise InputError(f"datatype {quote(datatype)} is not one of {', '.join(DTYPES)}")
@@ -50,30 +60,71 @@ def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) ->
         raise InputError(f"shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES:,} bytes")
     if dtype.hasobject and count > MAX_REQUEST_STRINGS:
         raise InputError(f"{count:,} strings are past the limit of {MAX_REQUEST_STRINGS:,}")
-    if isinstance(data, list):
-        flat = _from_json(_flatten(data, shape), datatype)
-    elif dtype.hasobject:
-        flat = _strings_from_bytes(data, count)
+    if isinstance(data, memoryview) and not dtype.hasobject:
+        return _numbers_from_bytes(data, count, dtype).reshape(shape)
+    pieces: Iterable[list[Any]]
+    if isinstance(data, memoryview):
+        pieces = _strings_from_bytes(data, count)
     else:
-        flat = _numbers_from_bytes(data, count, dtype)
-    return flat.reshape(shape)
+        pieces = [_flatten(data, shape)] if isinstance(data, list) else data.pieces(shape)
+    arrays, done = [np.empty(0, dtype)], 0
+    for piece in pieces:
+        if done:
+            yield
+        if done > count:
+            raise InputError(f"shape {list(shape)} has {count:,} elements, and data has more")
+        arrays.append(_from_elements(piece, datatype, done))
+        done += len(piece)
+    if done != count:
+        raise InputError(f"shape {list(shape)} has {count:,} elements, and data has {done:,}")
+    return np.concatenate(arrays).reshape(shape)
 
 
-def as_tensor(value: Value) -> tuple[str, Array]:
+def decode_raw(info: TensorInfo, data: memoryview) -> Array:
+    """The length tells one open dimension. If there are two, the first is a batch of one."""
+    shape = describe(info)["shape"]
+    if info.dtype.hasobject:
+        try:
+            return np.array(str(data, "utf-8"), object).reshape([1] * len(shape))
+        except UnicodeDecodeError:
+            raise InputError("it is not UTF-8") from None
+    if shape.count(-1) == 2 and shape[0] == -1:
+        shape[0] = 1
+    count, rest = divmod(len(data), abs(math.prod(shape)) * info.dtype.itemsize or 1)
+    if rest or shape.count(-1) > 1 or 0 in shape or (-1 not in shape and count != 1):
+        raise InputError(f"{len(data):,} bytes do not tell or fill its shape, {info.dtype}{shape}")
+    shape = [count if size < 0 else size for size in shape]
+    return _numbers_from_bytes(data, math.prod(shape), info.dtype).reshape(shape)
+
+
+def as_tensor(value: Value) -> Steps[tuple[str, Array]]:
     """The protocol has only tensors, so each element of a sequence, or a map, is a JSON string."""
     if not isinstance(value, np.ndarray):
         items = [] if value is None else value if isinstance(value, list) else [value]
-        texts = [to_json(item, fallback=_nested).decode() for item in items]
-        value = np.array(texts, object)
+        value = np.empty(len(items), object)
+        for index, item in enumerate(items):
+            value[index] = to_json(item, fallback=_nested).decode()
+            if index % _SLICE_ITEMS == _SLICE_ITEMS - 1:
+                yield
     if value.dtype not in _DATATYPES:
         raise InputError(f"the protocol has no datatype for {value.dtype}")
     return _DATATYPES[value.dtype], value
 
 
-def to_bytes(array: Array) -> bytes:
+def to_bytes(array: Array) -> Steps[memoryview]:
     if not array.dtype.hasobject:
-        return array.tobytes()
-    return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+        return array.reshape(-1).view(np.uint8).data
+    joined = bytearray()
+    for piece in slices(array):
+        if joined:
+            yield
+        joined += b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, piece))
+    return memoryview(joined)
+
+
+def slices(array: Array) -> Iterator[list[Any]]:
+    flat = array.reshape(-1)
+    return (flat[at : at + SLICE_ELEMENTS].tolist() for at in range(0, flat.size, SLICE_ELEMENTS))
 
 
 def _nested(array: Array) -> Any:
@@ -89,18 +140,16 @@ def _flatten(data: list[Any], shape: Sequence[int]) -> list[Any]:
             if not all(type(row) is list and len(row) == size for row in data):
                 raise InputError(f"the nested data does not have the shape {list(shape)}")
             data = list(chain.from_iterable(data))
-    if len(data) != (count := math.prod(shape)):
-        raise InputError(f"shape {list(shape)} has {count:,} elements, and data has {len(data):,}")
     return data
 
 
-def _from_json(elements: list[Any], datatype: str) -> Array:
+def _from_elements(elements: list[Any], datatype: str, first: int) -> Array:
     dtype = DTYPES[datatype]
     allowed = _JSON_TYPES.get(dtype.kind, {int, float})
     if not allowed.issuperset(map(type, elements)):
         index = next(index for index, each in enumerate(elements) if type(each) not in allowed)
         found = _JSON_NAMES.get(type(elements[index]), "null, a list or an object")
-        raise InputError(f"element {index} is {found}, which {datatype} cannot hold")
+        raise InputError(f"element {first + index} is {found}, which {datatype} cannot hold")
     out_of_range = f"data has a number outside the range of {datatype}"
     try:
         exact = np.array(elements, np.float64 if float in allowed else dtype)
@@ -123,7 +172,7 @@ def _numbers_from_bytes(data: memoryview, count: int, dtype: DType) -> Array:
     return np.frombuffer(data, dtype)
 
 
-def _strings_from_bytes(data: memoryview, count: int) -> Array:
+def _strings_from_bytes(data: memoryview, count: int) -> Iterator[list[str]]:
     strings, end = [], 0
     for index in range(count):
         start = end + _LENGTH.size
@@ -133,6 +182,9 @@ def _strings_from_bytes(data: memoryview, count: int) -> Array:
             strings.append(str(data[start:end], "utf-8"))
         except UnicodeDecodeError:
             raise InputError(f"element {index} is not UTF-8") from None
+        if len(strings) == SLICE_ELEMENTS // 4:
+            yield strings
+            strings = []
     if end != len(data):
         raise InputError(f"{len(data) - end:,} bytes follow its {count:,} strings")
-    return np.array(strings, object)
+    yield strings

@@ -10,7 +10,7 @@ from manylane.errors import ModelError
 from manylane.graph import Array
 from manylane.runtime.network import Network
 from manylane.text.chat_template import ChatTemplate
-from manylane.text.folder import USUAL_MODELS, Folder, FolderSource
+from manylane.text.folder import USUAL_MODELS, Folder, FolderSource, WrongKindError
 from manylane.text.tokenizer import Tokenizer
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
@@ -26,8 +26,8 @@ _CONTEXT_KEYS = {
 class DecoderFiles:
     """All but the network. Making one reads and downloads."""
 
-    def __init__(self, source: FolderSource, file: FolderSource | None) -> None:
-        folder = Folder(source)
+    def __init__(self, source: FolderSource | Folder, file: FolderSource | None) -> None:
+        folder = Folder.of(source)
         self.name, self.tokenizer = folder.name, Tokenizer(folder)
         self.template = ChatTemplate(folder, self.tokenizer)
         genai = _section(folder.settings("genai_config.json"), "model")
@@ -100,7 +100,7 @@ class Feeder:
 
 
 def not_a_decoder(name: str, why: str) -> ModelError:
-    return ModelError(
+    return WrongKindError(
         f"{name!r} is not a decoder with a key-value cache, as optimum's task "
         f"text-generation-with-past and onnxruntime-genai export one: {why}"
     )

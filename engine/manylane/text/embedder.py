@@ -15,7 +15,7 @@ from manylane.runtime.options import LoadKeywords, Priority
 from manylane.runtime.outputs import Outputs
 from manylane.runtime.runtime import Runtime
 from manylane.text.encoder import EncoderFiles, Feeds, check_inputs, listed_texts, not_an_encoder
-from manylane.text.folder import FolderSource
+from manylane.text.folder import Folder, FolderSource
 from manylane.text.loading import TextModel
 from manylane.text.pooling import Pooling, check_mode, of_length_one
 
@@ -23,7 +23,9 @@ _POOLED, _BY_TOKEN = "sentence_embedding", ("last_hidden_state", "token_embeddin
 
 
 class EmbedderFiles(EncoderFiles):
-    def __init__(self, source: FolderSource, file: FolderSource | None, mode: str | None) -> None:
+    def __init__(
+        self, source: FolderSource | Folder, file: FolderSource | None, mode: str | None
+    ) -> None:
         super().__init__(source, file)
         self.pooling = Pooling(self.folder, self.tokenizer, mode)
 

@@ -11,7 +11,7 @@ from manylane.errors import InputError, ModelError, UsageError
 from manylane.graph import Array
 from manylane.limits import MAX_TEXT_CHARACTERS
 from manylane.runtime.network import Network
-from manylane.text.folder import Folder, FolderSource
+from manylane.text.folder import Folder, FolderSource, WrongKindError
 from manylane.text.tokenizer import Tokenizer
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -25,8 +25,8 @@ class TextTooLongError(InputError):
 class EncoderFiles:
     """Reading them may download, so it belongs on a thread."""
 
-    def __init__(self, source: FolderSource, file: FolderSource | None) -> None:
-        self.folder = folder = Folder(source)
+    def __init__(self, source: FolderSource | Folder, file: FolderSource | None) -> None:
+        self.folder = folder = Folder.of(source)
         self.name, self.tokenizer = folder.name, Tokenizer(folder)
         own, self.config = folder.settings(_OWN_SETTINGS), folder.settings("config.json")
         lengths = (
@@ -102,7 +102,9 @@ def check_inputs(network: Network) -> None:
 
 
 def not_an_encoder(network: Network, why: str) -> ModelError:
-    return ModelError(f"{network.name!r} is not an encoder of text, as optimum exports one: {why}")
+    return WrongKindError(
+        f"{network.name!r} is not an encoder of text, as optimum exports one: {why}"
+    )
 
 
 def listed_texts(what: str, given: Iterable[str]) -> list[str]:

@@ -21,6 +21,10 @@ _LONGEST_CONTEXT = 1 << 32
 USUAL_MODELS = ("model.onnx", "onnx/model.onnx")
 
 
+class WrongKindError(ModelError):
+    """The model is sound, but is not of the kind that was asked for."""
+
+
 class Folder:
     """Its methods read and download, so they belong on a thread."""
 
@@ -40,6 +44,10 @@ class Folder:
         else:
             self._path = Path(os.path.abspath(origin))  # noqa: PTH100 (".." has to go, links stay)
         self._hub_said = ""
+
+    @classmethod
+    def of(cls, source: FolderSource | Folder) -> Folder:
+        return source if isinstance(source, Folder) else cls(source)
 
     @property
     def name(self) -> str:

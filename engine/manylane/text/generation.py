@@ -102,6 +102,10 @@ class Generation:
             "timeout": self.seconds_left(),
         }
 
+    def counts(self) -> tuple[int, int, int]:
+        """The tokens of the prompt, those of them that were in a cache, and those generated."""
+        return self._prompt_tokens, self._reused, len(self._answer)
+
     def seconds_left(self) -> float | None:
         timeout = self._order.timeout
         return None if timeout is None else timeout - (monotonic_ns() - self._started_ns) / 1e9

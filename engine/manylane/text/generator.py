@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Self, TypedDict, Unpack
@@ -13,7 +13,7 @@ from manylane.runtime.network import Network
 from manylane.runtime.options import LoadKeywords, Priority
 from manylane.runtime.runtime import Runtime
 from manylane.text.decoder import DecoderFiles, Feeder, not_a_decoder
-from manylane.text.folder import Folder, FolderSource
+from manylane.text.folder import FolderSource
 from manylane.text.generation import Generation, Order
 from manylane.text.loading import TextModel
 from manylane.text.prefixes import Prefixes
@@ -56,8 +56,7 @@ class Generator(TextModel[DecoderFiles]):
 
         The other keywords are those of `Runtime.load`.
         """
-        with _needing_a_cache(source):
-            return await cls._load(runtime, partial(DecoderFiles, source, file), keywords)
+        return await cls._load(runtime, partial(DecoderFiles, source, file), keywords)
 
     @classmethod
     def load_blocking(
@@ -68,7 +67,7 @@ class Generator(TextModel[DecoderFiles]):
         file: FolderSource | None = None,
         **keywords: Unpack[LoadKeywords],
     ) -> Self:
-        with _needing_a_cache(source):
+        with _needing_a_cache(keywords):
             return cls._load_blocking(runtime, partial(DecoderFiles, source, file), keywords)
 
     def stream(self, prompt: PromptSource, **keywords: Unpack[StreamKeywords]) -> Stream:
@@ -88,6 +87,13 @@ class Generator(TextModel[DecoderFiles]):
         Feeder(self._network, self._files.tokenizer)
 
     @classmethod
+    async def _load(
+        cls, runtime: Runtime, read: Callable[[], DecoderFiles], keywords: LoadKeywords
+    ) -> Self:
+        with _needing_a_cache(keywords):
+            return await super()._load(runtime, read, keywords)
+
+    @classmethod
     def _begin_load(
         cls, runtime: Runtime, files: DecoderFiles, keywords: LoadKeywords
     ) -> Errand[Network]:
@@ -101,13 +107,13 @@ class Generator(TextModel[DecoderFiles]):
 
 
 @contextmanager
-def _needing_a_cache(source: FolderSource) -> Iterator[None]:
+def _needing_a_cache(keywords: LoadKeywords) -> Iterator[None]:
     """The runtime's advice is for a caller who asked for state, and this one asked for text."""
     try:
         yield
     except UsageError as error:
         if str(error).startswith("state='auto' finds no state"):
-            raise not_a_decoder(Folder(source).name, "it has no inputs for the cache") from error
+            raise not_a_decoder(str(keywords["name"]), "it has no inputs for the cache") from error
         raise
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio.to_thread
 
@@ -12,13 +12,12 @@ from manylane.runtime import options
 from manylane.runtime.network import Network
 from manylane.runtime.options import LoadKeywords
 from manylane.runtime.runtime import Runtime
-from manylane.text.folder import FolderSource
 from manylane_workers import Errand
 
 
 class Files(Protocol):
     name: str
-    model: FolderSource
+    model: Any
 
 
 F = TypeVar("F", bound=Files)

@@ -74,6 +74,7 @@ class Job(Record):
 
 
 MAX_STRETCHES = 256
+HISTORY_SLICES = 4096
 
 
 @record
@@ -237,6 +238,9 @@ class Board(Record):
     recruitments: int
     last_route: int
     """Each slice gives its jobs a new route, counting down from zero."""
+    history: int
+    """If not zero, a ring of the latest HISTORY_SLICES slices: each one's tenant, start and end."""
+    slices: int
     slice_ns: int
     long_slice_ns: int
     ended: Job

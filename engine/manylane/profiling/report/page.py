@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import hashlib
 import heapq
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from manylane.profiling.report import tables
@@ -88,8 +89,9 @@ def render_page(report: Row, totals: Totals, timeline: Timeline) -> str:
         tables.networks(report, _MAX_ROWS)
     )
     distribution = f"<h2>Latency</h2>{latency_chart(latencies, colors)}" if latencies else ""
-    details = (tables.slowest_requests, tables.incidents, tables.errors)
+    details = (tables.delays, tables.slowest_requests, tables.incidents, tables.errors)
     sections = [
+        _changes_section(report.get("comparison")),
         _timeline_section(timeline.data(colors), names, colors),
         _pair(distribution, overview),
         *(_layers_section(network, colors) for network in report["networks"][:_MAX_NETWORKS]),
@@ -124,6 +126,14 @@ def _key_figures(report: Row) -> str:
     }
     items = "".join(f"<div><dt>{name}</dt><dd>{text}</dd></div>" for name, text in figures.items())
     return f"<dl>{items}</dl>"
+
+
+def _changes_section(comparison: Row | None) -> str:
+    if comparison is None:
+        return ""
+    table = dataclasses.replace(tables.changes(comparison, _MAX_ROWS), title="")
+    verdict = f"<h2>Changes</h2><p>{escape(tables.verdict(comparison))}</p>"
+    return verdict + _table(table, [str(row[-1]) for row in table.rows])
 
 
 def _timeline_section(data: Row | None, tenants: list[str], colors: Mapping[str, str]) -> str:
@@ -169,7 +179,8 @@ def _swatch(name: str, color: str) -> str:
     return f'<span><i style="background:{color}"></i>{escape(name)}</span>'
 
 
-def _table(table: Table) -> str:
+def _table(table: Table, styles: Sequence[str] = ()) -> str:
+    """`styles` are the classes of its rows."""
     if not table.rows:
         return ""
     kinds = ["number" if column.startswith(">") else "text" for column in table.columns]
@@ -177,9 +188,10 @@ def _table(table: Table) -> str:
         f'<th class="{kind}">{escape(column.lstrip(">"))}</th>'
         for kind, column in zip(kinds, table.columns, strict=True)
     )
+    starts = [f'<tr class="{style}">' for style in styles] or ["<tr>"] * len(table.rows)
     body = "".join(
-        f"<tr>{''.join(_cell(kind, cell) for kind, cell in zip(kinds, row, strict=True))}</tr>"
-        for row in table.rows
+        f"{start}{''.join(map(_cell, kinds, row))}</tr>"
+        for start, row in zip(starts, table.rows, strict=True)
     )
     title = f"<h2>{escape(table.title)}</h2>" if table.title else ""
     note = f'<p class="note">{escape(table.note)}</p>' if table.note else ""

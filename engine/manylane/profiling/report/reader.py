@@ -17,6 +17,8 @@ from manylane.profiling.report.scanning import DAMAGED, FOREIGN, scan
 
 MAX_LINE = 32 << 20
 """Characters. The event of a network with the greatest allowed number of layers fits."""
+UNATTACHED = ("log.", "server.")
+"""The families of events that are about no network."""
 
 _MAX_NUMBER = 1e18
 _NO_NETWORK = {"network": "", "network_id": "", "tenant": ""}
@@ -56,6 +58,8 @@ class Request:
     preempted_us: float
     cpu_us: float
     batch: int
+    convoy: int
+    delays: list[tuple[str, float]]
     slowest_layer: str
     slices: list[Slice]
     layers: tuple[Layer, ...]
@@ -133,7 +137,9 @@ def _checked(name: str, fields: dict[str, Any]) -> LogEvent | str:
 
 
 def _event(name: str, fields: dict[str, Any]) -> LogEvent:
-    about = _NO_NETWORK if name.startswith("log.") else fields
+    about = _NO_NETWORK if name.startswith(UNATTACHED) else fields
+    if name.startswith("server."):
+        about = about | {"network": fields.get("model") or "", "tenant": fields.get("tenant") or ""}
     return LogEvent(
         name=name,
         network=_text(about["network"]),
@@ -168,6 +174,8 @@ def _request(fields: dict[str, Any]) -> Request:
         preempted_us=_number(fields["preempted_us"]),
         cpu_us=_number(fields["cpu_us"]),
         batch=max(1, int(_number(fields["batch"]))),
+        convoy=int(_number(fields.get("convoy", 1))),
+        delays=[(_text(x["tenant"]), _number(x["time_us"])) for x in fields.get("delayed_by", ())],
         slowest_layer="" if slowest is None else _text(slowest["name"]),
         slices=[
             Slice(

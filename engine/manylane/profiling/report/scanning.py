@@ -15,7 +15,7 @@ Finding: TypeAlias = tuple[str, dict[str, Any]] | str
 _MAX_BROKEN_OBJECTS = 64
 """Each may take a pass over the line."""
 _MAX_DEPTH = 32
-_FAMILIES = ("network.", "inference.", "generation.", "backend.", "log.")
+_FAMILIES = ("network.", "inference.", "generation.", "backend.", "log.", "server.")
 _NAME_KEYS = ("event", "message", "msg")  # Many log pipelines rename structlog's "event".
 _SIGN_OF_EVENT = re.compile('schema|network_id|"log[.]dropped')
 _OBJECT = re.compile(r'\{\s*(?:["{}]|$)')

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from manylane.profiling.report.changes import BRIEF_TOLERANCE
 from manylane.profiling.report.scanning import FOREIGN
 from manylane.profiling.report.totals import MAX_LAYERS, Row
 from manylane.profiling.text import Table, counted, duration
@@ -80,6 +81,51 @@ def slowest_requests(report: Row, top: int, *, wide: bool = True) -> Table:
     if wide:
         return Table("Slowest requests", (*columns, "Slowest layer"), cells)
     return Table("Slowest requests", columns, [row[:-1] for row in cells])
+
+
+def delays(report: Row, top: int) -> Table:
+    rows = report["delays"]
+    cells = [
+        (
+            row["tenant"],
+            "itself" if row["by"] == row["tenant"] else row["by"],
+            f"{row['runs']:,}",
+            *map(duration, (row["total_us"], row["total_us"] / row["runs"], row["max_us"])),
+        )
+        for row in rows[:top]
+    ]
+    columns = ("Tenant", "Waited for", ">Runs", ">In all", ">Mean", ">Max")
+    return Table("Who delayed whom", columns, cells, _more(rows, top, "pair"))
+
+
+def verdict(comparison: Row) -> str:
+    rows = comparison["networks"]
+    slower = sum(row["is_regression"] for row in rows)
+    changed = sum(bool(row["layers"]) or row["change"] != "same" for row in rows)
+    text = f"Compared {counted(len(rows), 'network')}: "
+    text += f"{changed:,} changed, {slower:,} for the worse." if changed else "no change."
+    if any(row["is_brief"] for row in rows):
+        text += " Some runs span too little time to show the machine's noise, so only a change"
+        text += f" of {BRIEF_TOLERANCE:.0%} counts for them."
+    if left_out := comparison["not_compared"]:
+        names = ", ".join(f"{row['network']} of {row['tenant']}" for row in left_out[:5])
+        text += f" {counted(len(left_out), 'network')} lacked runs of like shapes in both: {names}."
+    return text
+
+
+def changes(comparison: Row, top: int) -> Table:
+    """Each network, and then its layers that changed."""
+    cells = []
+    for network in comparison["networks"][:top]:
+        cells.append((network["network"], network["tenant"], "", "", *_change(network)))
+        cells += [("", "", x["name"], x["op"], *_change(x)) for x in network["layers"][:top]]
+    columns = ("Network", "Tenant", "Layer", "Op", ">Before", ">After", ">Ratio", "Change")
+    return Table("Changes", columns, cells, _more(comparison["networks"], top, "network"))
+
+
+def _change(row: Row) -> tuple[str, ...]:
+    times = ("" if row[key] is None else duration(row[key]) for key in ("before_us", "after_us"))
+    return (*times, "" if row["ratio"] is None else f"{row['ratio']:,.2f}", row["change"])
 
 
 def errors(report: Row, top: int) -> Table:

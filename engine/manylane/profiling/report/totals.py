@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from manylane.profiling.report.histogram import Histogram
-from manylane.profiling.report.reader import Layer, LogEvent, LogReader, Machine, Request
+from manylane.profiling.report.reader import (
+    UNATTACHED,
+    Layer,
+    LogEvent,
+    LogReader,
+    Machine,
+    Request,
+)
 from manylane.profiling.summary import LayerSummary, LayerTotals
 
 MAX_GROUPS = 2_000
@@ -117,24 +124,26 @@ class Totals:
         self.networks: dict[str, NetworkUsage] = {}
         self._dropped = 0
         self._errors: Counter[tuple[str, str, str]] = Counter()
+        self._delays: dict[tuple[str, str], tuple[int, float, float]] = {}
         self._slowest: list[Row] = []
         self._layer_count = 0
         self._runs_without_room = 0
 
     def add(self, event: LogEvent) -> None:
         self._dropped += event.dropped
-        if event.name.startswith("log."):
+        if event.name in ("server.load_failed", "server.refused"):
+            self._note_error(event)
+        if event.name.startswith(UNATTACHED):
             return
         self._tenant(event).add(event)
         network = self._network(event)
         network.add(event)
         network.machine = event.machine or network.machine
         if event.name in ("inference.failed", "inference.refused"):
-            key = (event.tenant, event.network, event.error)
-            has_room = key in self._errors or len(self._errors) < MAX_ERRORS
-            self._errors[key if has_room else (OTHERS, OTHERS, OTHERS)] += 1
+            self._note_error(event)
         if event.request is not None:
             self._note_if_slow(event, event.request)
+            self._note_delays(event.tenant, event.request)
             if event.request.status == "ok" and event.request.layers:
                 self._add_layers(network, event.request)
 
@@ -152,6 +161,10 @@ class Totals:
             }
             for network_id, usage in self.networks.items()
         ]
+        delays = [
+            {"tenant": tenant, "by": other, "runs": runs, "total_us": total_us, "max_us": most_us}
+            for (tenant, other), (runs, total_us, most_us) in self._delays.items()
+        ]
         return {
             "events": reader.events,
             "skipped_lines": reader.skipped.total(),
@@ -162,6 +175,7 @@ class Totals:
             "tenants": sorted(tenants, key=lambda row: -row["cpu_us"]),
             "networks": sorted(networks, key=lambda row: -row["cpu_us"]),
             "slowest_requests": self._slowest,
+            "delays": sorted(delays, key=lambda x: (x["tenant"] == x["by"], -x["total_us"])),
             "errors": [
                 {"tenant": tenant, "network": network, "error": error, "count": count}
                 for (tenant, network, error), count in self._errors.most_common()
@@ -193,6 +207,18 @@ class Totals:
         # Merged requests each report the whole run's time, and their own part of its CPU time.
         network.busy_us += request.cpu_us * request.batch
         network.working_us += request.planning_us + request.run_us
+
+    def _note_error(self, event: LogEvent) -> None:
+        key = (event.tenant, event.network, event.error)
+        has_room = key in self._errors or len(self._errors) < MAX_ERRORS
+        self._errors[key if has_room else (OTHERS, OTHERS, OTHERS)] += 1
+
+    def _note_delays(self, tenant: str, request: Request) -> None:
+        for other, time_us in request.delays:
+            has_room = (tenant, other) in self._delays or len(self._delays) < MAX_GROUPS
+            pair = (tenant, other) if has_room else (OTHERS, OTHERS)
+            runs, total_us, most_us = self._delays.get(pair, (0, 0.0, 0.0))
+            self._delays[pair] = runs + 1, total_us + time_us, max(most_us, time_us)
 
     def _note_if_slow(self, event: LogEvent, request: Request) -> None:
         is_full = len(self._slowest) == SLOWEST_REQUESTS

@@ -70,6 +70,7 @@ from manylane_workers.rules.state import (
     BROKEN,
     ENDED,
     FINISHED,
+    HISTORY_SLICES,
     MAX_STRETCHES,
     NO_ACCOUNT,
     NO_ARENA,
@@ -126,7 +127,7 @@ def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
         if sleeps:
             slot.bell.rung = False
         if slot.job:
-            _note_stretch(slot, now)
+            _note_stretch(board, slot, now)
             end_slice(board, slot, now)
         leaves = borrowed or board.closed
         if not leaves:
@@ -165,8 +166,12 @@ def _run_tasks(slot: Slot) -> None:
 
 
 @inline
-def _note_stretch(slot: Slot, now: int) -> None:
+def _note_stretch(board: Board, slot: Slot, now: int) -> None:
     job = slot.job
+    if board.history:
+        row = typed(board.history, np.int64) + 3 * (board.slices % HISTORY_SLICES)
+        row[0], row[1], row[2] = address_of(job.queue.tenant), slot.began_ns, now
+        board.slices += 1
     while job:
         if job.stretches and job.slices < MAX_STRETCHES and job.progress != BLOCKED:
             row = typed(job.stretches, np.int64) + 3 * job.slices
