@@ -32,7 +32,7 @@ from manylane.serving import protocol, tensors
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.serving.fuzzing import fuzz
-from tests.serving.helpers import serving
+from tests.serving.helpers import at_once, encoded, serving
 
 MAX_CONNECTIONS = 900
 PATIENCE = 120
@@ -78,7 +78,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 def make_request(inputs, binary):
-    body, length = protocol.encode_response({}, inputs, dict.fromkeys(inputs, binary))
+    body, length = encoded(inputs, binary)
     entries = json.loads(body[:length])["outputs"]
     text = json.dumps({"inputs": entries, "parameters": {"binary_data_output": binary}}).encode()
     body = text + body[length or len(body) :]
@@ -101,8 +101,8 @@ async def check_answer(address, request, expected):
     for entry in json.loads(text)["outputs"]:
         size = entry.get("parameters", {}).get("binary_data_size", 0)
         data, rest = entry.get("data", memoryview(rest[:size])), rest[size:]
-        found = tensors.decode(entry["datatype"], entry["shape"], data)
-        np.testing.assert_array_equal(found, tensors.as_tensor(expected[entry["name"]])[1])
+        found = at_once(tensors.decode(entry["datatype"], entry["shape"], data))
+        np.testing.assert_array_equal(found, at_once(tensors.as_tensor(expected[entry["name"]]))[1])
 
 
 async def closed_loop(calls, seconds):
@@ -155,12 +155,12 @@ async def open_loop(address, request, rate, seconds):
 
 
 @contextmanager
-def library_and_server(arguments):
+def library_and_server(arguments, *options):
     with tempfile.TemporaryDirectory() as name, ml.Runtime(threads=arguments.threads) as runtime:
         net = runtime.load_blocking(arguments.model)
         inputs = complete_inputs(net.inputs, {}, parse_shapes(arguments.shape), 0)
         shutil.copy(arguments.model, Path(name, f"model{arguments.model.suffix}"))
-        with serving(name, Path(name), "--threads", str(arguments.threads)) as server:
+        with serving(name, Path(name), "--threads", str(arguments.threads), *options) as server:
             yield net, inputs, server, make_request(inputs, not arguments.json)
 
 
@@ -209,10 +209,38 @@ async def overload(arguments):
     return all(verdicts)
 
 
+async def transports(arguments):
+    """Both by tritonclient's clients for asyncio, which share the server's cores."""
+    import tritonclient.grpc.aio as by_grpc
+    import tritonclient.http.aio as by_http
+    from tritonclient.utils import np_to_triton_dtype
+
+    def calls(module, client):
+        given = [
+            module.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+            for name, x in inputs.items()
+        ]
+        return [lambda: client.infer("model", given)] * arguments.in_flight
+
+    with library_and_server(arguments, "--grpc-port=0") as (_, inputs, server, request):
+        async with (
+            by_http.InferenceServerClient(server.address) as first,
+            by_grpc.InferenceServerClient(server.grpc_address) as second,
+        ):
+            sides, ratios = (calls(by_http, first), calls(by_grpc, second)), []
+            await sides[0][0]()
+            for _ in range(arguments.rounds):
+                http, grpc = [await closed_loop(side, arguments.seconds) for side in sides]
+                print(f"{len(request):,} bytes: HTTP {http:,.1f}/s, gRPC {grpc:,.1f}/s")
+                ratios.append(grpc / http)
+    ratio = statistics.median(ratios)
+    return verdict(f"gRPC over binary HTTP: {ratio:.2f} (target: 0.9 or more)", ratio >= 0.9)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(dest="command", required=True)
-    for scenario in (throughput, overload):
+    for scenario in (throughput, overload, transports):
         command = commands.add_parser(scenario.__name__)
         command.set_defaults(scenario=scenario)
         command.add_argument("model", type=Path)

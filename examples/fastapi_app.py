@@ -7,62 +7,43 @@ Searches stay quick while the indexer floods the machine.
     curl localhost:8000/search --json '{"text": "How do I reset my password?"}'
     curl localhost:8000/index --json '{"texts": ["Resetting a password", "Opening hours"]}'
 
-It downloads MiniLM, unless `ENCODER` names a folder with `tokenizer.json` and `onnx/model.onnx`.
+It downloads MiniLM, unless `ENCODER` names the folder of another encoder.
 """
 
-import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from fastapi import Body, FastAPI, Request
 from fastapi.responses import JSONResponse
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import manylane as ml
+from manylane.text import Embedder
 
-MAX_TOKENS = 256
-
-
-def locate(file: str) -> str:
-    if folder := os.environ.get("ENCODER"):
-        return str(Path(folder, file))
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
+ENCODER = os.environ.get("ENCODER", "hf://Xenova/all-MiniLM-L6-v2")
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with ml.Runtime() as runtime:
         runtime.set_tenant("search", weight=3, max_pending=64)
-        runtime.set_tenant("indexer", weight=1, max_pending=1024)
-        app.state.tokenizer = Tokenizer.from_file(locate("tokenizer.json")).compile()
-        app.state.encoder = await runtime.load(locate("onnx/model.onnx"))
+        runtime.set_tenant("indexer", weight=1, max_pending=8)
+        app.state.embedder = await Embedder.load(runtime, ENCODER)
         yield
 
 
 app = FastAPI(lifespan=lifespan)
 
 
-async def embed(text: str, tenant: str, timeout: float | None = None) -> list[float]:
-    ids = np.array([app.state.tokenizer.encode(text, padding=None).ids[:MAX_TOKENS]], np.int64)
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-    outputs = await app.state.encoder.infer(inputs, tenant=tenant, timeout=timeout)
-    vector = outputs["last_hidden_state"][0].mean(axis=0)
-    return (vector / np.linalg.norm(vector)).tolist()
-
-
 @app.post("/search")
 async def search(text: Annotated[str, Body(embed=True)]) -> list[float]:
-    return await embed(text, "search", timeout=2)
+    return (await app.state.embedder.embed([text], tenant="search", timeout=2))[0].tolist()
 
 
 @app.post("/index")
 async def index(texts: Annotated[list[str], Body(embed=True, max_length=256)]) -> list[list[float]]:
-    return await asyncio.gather(*(embed(text, "indexer") for text in texts))
+    return (await app.state.embedder.embed(texts, tenant="indexer")).tolist()
 
 
 @app.exception_handler(ml.ManylaneError)

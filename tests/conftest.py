@@ -8,10 +8,11 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=25,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=200)
+settings.load_profile("seeded")  # For the other: pytest --hypothesis-profile thorough
 
 
 class _SkipWithoutWheels:

@@ -25,7 +25,7 @@ RELEASED = {
     "manylane.backends": """
         Backend Failure Layer OptimizationViews Subgraph Substitution Tensor TensorInfo Workload""",
     "manylane.onnx_backend": "prepare run_model supports_device",
-    "manylane.text": "Generator Token",
+    "manylane.text": "Embedder Generator Reranker Token",
     "manylane.serving": "create_app",
     "manylane.serving.ray": "application",
 }

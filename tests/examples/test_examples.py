@@ -1,5 +1,6 @@
 """Runs every example, and every Python block of the README."""
 
+import json
 import re
 import runpy
 import subprocess
@@ -14,11 +15,13 @@ from fastapi.testclient import TestClient
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests import zoo
+from tests.text import encoders
 
 ROOT = Path(__file__).parents[2]
 APPLICATION = ROOT / "examples" / "fastapi_app.py"
 AUDIO = ROOT / "examples" / "audio_streams.py"
-SCRIPTS = sorted(set((ROOT / "examples").glob("*.py")) - {APPLICATION, AUDIO})
+RETRIEVAL = ROOT / "examples" / "retrieval.py"
+SCRIPTS = sorted(set((ROOT / "examples").glob("*.py")) - {APPLICATION, AUDIO, RETRIEVAL})
 
 ENCODER = """
 <ir_version: 10, opset_import: ["": 21]>
@@ -58,6 +61,22 @@ def test_each_audio_stream_finds_its_own_speech(tmp_path, monkeypatch, capsys):
     assert len(set(together)) == 8
     assert all(re.fullmatch(r"\.+#[#.]{10,}\.", line) for line in together)
     assert lines("--streams", "1", str(tmp_path / "call.wav")) == together[:1]
+
+
+def test_the_retrieval_service_indexes_at_low_priority(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    models = (
+        f"--encoder={encoders.write(tmp_path / 'e')}",
+        f"--reranker={encoders.write(tmp_path / 'r', 1)}",
+    )
+    monkeypatch.setattr(sys, "argv", [str(RETRIEVAL), *models])
+    runpy.run_path(RETRIEVAL, run_name="__main__")
+    assert capsys.readouterr().out.count(" ms: ") == 4
+    events = map(json.loads, Path("retrieval.jsonl").read_text().splitlines())
+    runs = {(x["tenant"], x["priority"]) for x in events if x["event"] == "inference.profile"}
+    assert runs == {
+        (name, level) for name in ("statements", "strings") for level in ("LOW", "HIGH")
+    }
 
 
 def test_the_fastapi_application_serves_two_tenants(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from manylane import ModelError, UsageError
 from manylane.formats import read_model
-from manylane.serving.folder import find_models
+from manylane.serving.folder import Listing, Source
 from manylane.sources import fetch
 from tests.formats.test_sources import assert_loads, save_external
 
@@ -56,7 +56,7 @@ def test_every_layout(cache, tmp_path, layouts, location):
     (tmp_path / "shortcut").symlink_to(path.parent)
     for source in (path, tmp_path / "shortcut" / path.name, f"hf://me/net/onnx/{path.name}"):
         assert_loads(source)
-    assert find_models(path.parent) == {path.stem: {"1": path}}
+    assert Listing(path.parent).models == {path.stem: {"1": Source(path)}}
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_another_repository_is_out_of_reach(cache, layout):
                 read_model(source)
         ours.with_name("w.onnx").unlink(missing_ok=True)
         ours.with_name("w.onnx").symlink_to(target)
-        assert list(find_models(ours.parent)) == [ours.stem]
+        assert list(Listing(ours.parent).models) == [ours.stem]
 
 
 def test_neighbours_in_the_shared_store_are_out_of_reach(cache):

@@ -167,3 +167,14 @@ def test_operators_of_many_inputs_become_chains(b, x):
     graph = optimized(b, *(b.add(op, *inputs) for op in ("Sum", "Mean", "Max", "Min")))
     assert max(len(layer.inputs) for layer in graph.layers) == 2
     assert not {"Sum", "Mean"} & operators(graph).keys()
+
+
+@pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_the_gathered_position_is_computed(b, position, is_shared):
+    x = b.input("x", np.float32, ("n", "length", 8))
+    normal = b.add("LayerNormalization", b.add("Softmax", x, axis=1), weights(8))
+    hidden = b.add("Add", b.add("Tanh", b.add("MatMul", normal, weights(8, 8))), normal)
+    graph = optimized(b, b.add("Gather", hidden, position, axis=1), *[hidden] * is_shared)
+    (product,) = [layer for layer in graph.layers if layer.op == "MatMul"]
+    assert (product.output.shape[1] in graph.inputs[0].shape) == is_shared

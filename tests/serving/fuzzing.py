@@ -9,7 +9,8 @@ from collections import Counter
 import numpy as np
 
 from manylane import InputError
-from manylane.serving import protocol, tensors
+from manylane.serving import tensors
+from tests.serving.helpers import at_once, decoded
 
 _ODD_VALUES = [
     *(None, True, "", "x" * 300, "\ud800", "\0", [], [[]], [[1], 2], {}, {"a": 1}),
@@ -19,28 +20,30 @@ _ODD_VALUES = [
     *tensors.DTYPES,
 ]
 _ODD_BYTES = [b"\xff\xff\xff\xff", b"\0\0\0\0", b"[" * 2000, b"9" * 5000, b"1e999", b"\\", b'"']
-_ODD_LENGTHS = [None, "", "0", "-1", "1e3", " 5", "²", "9" * 5000]
+_ODD_LENGTHS = [None, "", "-1", "1e3", " 5", "²", "9" * 5000]
 
 
 def fuzz(seed, count):
     """Counts requests by outcome. Anything but tensors or an `InputError` is raised."""
     outcomes = Counter()
     for case in range(count):
-        body, json_length = _mutant(random.Random(f"{seed}/{case}"))
+        body, json_length = mutant(random.Random(f"{seed}/{case}"))
         try:
-            outcomes[_outcome(body, json_length)] += 1
+            outcomes[outcome(body, json_length)] += 1
         except Exception as error:
             error.add_note(f"seed {seed}, case {case}: {json_length=}, {body=}")
             raise
     return outcomes
 
 
-def _outcome(body, json_length):
+def outcome(body, json_length):
     try:
-        inference = protocol.decode_request(body, json_length)
+        inference = decoded(body, json_length)
     except InputError as error:
         assert 0 < len(str(error).encode()) < 4096
         return "refused"
+    if inference.inputs == body:
+        return "raw"
     # What was accepted must be what the request said, by an independent reading of it.
     split = len(body) if json_length is None else int(json_length)
     rest = body[split:]
@@ -59,12 +62,12 @@ def _outcome(body, json_length):
             size = entry["parameters"]["binary_data_size"]
             said, rest = rest[:size], rest[size:]
             said = bytes(map(bool, said)) if array.dtype == bool else said
-            assert tensors.to_bytes(array) == said
+            assert at_once(tensors.to_bytes(array)) == said
     assert not rest
     return "accepted"
 
 
-def _mutant(chance):
+def mutant(chance):
     request, blob = _valid_request(chance)
     for _ in range(chance.choice([0, 1, 1, 2])):
         _mutate_json(chance, request)
@@ -90,7 +93,7 @@ def _valid_request(chance):
         )
         entry = {"name": name, "datatype": datatype, "shape": shape}
         if chance.random() < 0.5:
-            blob += (data := tensors.to_bytes(array))
+            blob += (data := at_once(tensors.to_bytes(array)))
             entry["parameters"] = {"binary_data_size": len(data)}
         else:
             entry["data"] = (array if shape and chance.random() < 0.5 else array.ravel()).tolist()

@@ -11,6 +11,9 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
+from manylane.serving import protocol
+from manylane.serving.answers import Body
+from tests.profiling.helpers import checked
 from tests.runtime import helpers as models
 from tests.workers.helpers import PATIENCE
 
@@ -105,12 +108,13 @@ def wait_for(condition, seconds=PATIENCE):
 
 
 class Server:
-    def __init__(self, process, address, log):
+    def __init__(self, process, address, grpc_address, log):
         self.process, self.address, self.log = process, address, log
+        self.grpc_address = grpc_address
 
     def events(self, name):
         whole_lines = self.log.read_text().split("\n")[:-1]
-        return [event for event in map(json.loads, whole_lines) if event["event"] == name]
+        return [checked(event) for event in map(json.loads, whole_lines) if event["event"] == name]
 
 
 @contextmanager
@@ -121,10 +125,39 @@ def serving(folder, scratch, *options):
 
         def address():
             assert process.poll() is None, errors.read_text()
-            return re.search(r"http://(127\.0\.0\.1:\d+)\n", errors.read_text())
+            found = re.findall(r"(127\.0\.0\.1:\d+)\n", errors.read_text())
+            return len(found) > ("--grpc-port" in options) and (found[0], found[-1])
 
         try:
-            yield Server(process, wait_for(address, 60)[1], log)
+            yield Server(process, *wait_for(address, 60), log)
         finally:
             process.kill()
     assert "Traceback" not in errors.read_text(), errors.read_text()
+
+
+def decoded(body, json_length=None):
+    return at_once(protocol.decode_request(memoryview(body), json_length))
+
+
+def encoded(values, binary):
+    """A response's body, and the length of its JSON if binary tensors follow that."""
+    body = Body()
+    length = at_once(protocol.encode_response(body, {}, values, dict.fromkeys(values, binary)))
+    return b"".join(body.pieces()), length
+
+
+def at_once(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+def accumulator():
+    """With state={"before": "after"}, `y` is the sum of all its inputs so far."""
+    return onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        sums (float[1] x, float[1] before) => (float[1] y, float[1] after) {
+            after = Add(x, before)  y = Identity(after)
+        }""").SerializeToString()

@@ -8,6 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
+import httpx2
 import numpy as np
 import ray
 import tritonclient.http as triton
@@ -17,6 +18,7 @@ from tritonclient.utils import InferenceServerException
 from manylane.serving.ray import application
 from tests.runtime import helpers as models
 from tests.serving.helpers import oracle, wait_for, write
+from tests.text import encoders, folders
 
 NAMES = [f"m{seed}" for seed in range(4)]
 X = models.rows()
@@ -82,6 +84,14 @@ def exercise(folder, address):
     wait_for(lambda: answers(client, folder, NAMES[0]), 60)
     report["after"] = [answers(client, folder, name) for name in NAMES * 2]
     wait_for(lambda: all(len(neighbours(address, name)) <= 2 for name in NAMES), 30)
+    request = {"model": "vectors", "input": encoders.TEXTS}
+    reply = httpx2.post(f"http://{address}/v1/embeddings", json=request, timeout=120).json()
+    found = [each["embedding"] for each in reply["data"]]
+    np.testing.assert_allclose(found, encoders.vectors(encoders.TEXTS), atol=2e-5)
+    request = {"model": "chat", "prompt": "a", "stream": True}
+    reply = httpx2.post(f"http://{address}/v1/completions", json=request, timeout=120)
+    assert reply.text.endswith("data: [DONE]\n\n")
+    assert client.get_model_config(NAMES[0])["backend"] == "manylane"
     try:
         client.unload_model(NAMES[0])
     except InferenceServerException as error:
@@ -92,6 +102,8 @@ def exercise(folder, address):
 def main(folder, scratch):
     for seed, name in enumerate(NAMES):
         write(folder / f"{name}.onnx", models.linear(seed))
+    encoders.write(folder / "vectors")
+    folders.write(folder / "chat")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     ray.init(

@@ -4,31 +4,48 @@ import asyncio
 import gzip
 import json
 import os
+import shutil
+import subprocess
 from contextlib import AsyncExitStack
 from urllib.parse import quote
 
 import httpx2
 import pytest
+from prometheus_client.openmetrics import parser as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import manylane as ml
-from manylane.serving import create_app, intake, repository
+from manylane.serving import allowance, create_app, intake, journal, preloading, repository
+from tests.profiling.helpers import Recorder
 from tests.runtime import helpers as models
 from tests.runtime.helpers import until
-from tests.serving.helpers import KEYS, count_request, fill, is_linear, linear_request, write
+from tests.serving.helpers import (
+    KEYS,
+    accumulator,
+    count_request,
+    fill,
+    is_linear,
+    linear_request,
+    tensor,
+    write,
+)
 
 SEARCH, ADS, ADMIN = ({"x-api-key": f"{name}-key"} for name in ("search", "ads", "admin"))
 
 
 class Client(httpx2.AsyncClient):
-    def __init__(self, app, runtime):
+    def __init__(self, app, runtime, log=None):
         super().__init__(transport=httpx2.ASGITransport(app), base_url="http://test")
-        self.runtime = runtime
+        self.runtime, self.log = runtime, log
 
     def infer(self, model="linear", key=None, request=None):
         return self.post(f"/v2/models/{model}/infer", json=request or linear_request(), headers=key)
+
+    async def events(self, name, count=1):
+        await until(lambda: len(self.log.named(name)) >= count)
+        return self.log.named(name)
 
     def change(self, action, model="linear", key=None):
         return self.post(f"/v2/repository/models/{model}/{action}", headers=key)
@@ -54,10 +71,10 @@ def folder(tmp_path):
 async def connect(folder, tmp_path):
     async def call(keys=False, memory_budget=None, **options):
         (file := tmp_path / "keys.toml").write_text(KEYS)
-        runtime = ml.Runtime(threads=2, memory_budget=memory_budget)
+        runtime = ml.Runtime(threads=2, memory_budget=memory_budget, logger=(log := Recorder()))
         stack.push_async_exit(lambda *_: runtime.__aexit__(None, asyncio.CancelledError(), None))
         app = create_app(folder, runtime=runtime, keys=file if keys else None, **options)
-        return await stack.enter_async_context(Client(app, runtime))
+        return await stack.enter_async_context(Client(app, runtime, log))
 
     async with AsyncExitStack() as stack:
         yield call
@@ -265,7 +282,7 @@ async def test_errors_are_json_with_the_cause(connect):
         400,
         "unknown output 'z': the model has 'y'",
     )
-    assert refusal(await client.get("/v1/models")) == (404, "Not Found: GET /v1/models")
+    assert refusal(await client.get("/v3/models")) == (404, "Not Found: GET /v3/models")
     assert refusal(await client.get("/v2/models/linear/infer"))[0] == 405
 
 
@@ -295,3 +312,123 @@ async def test_a_bug_in_a_load_or_a_run_is_logged_and_not_shown(
     status, message = refusal(await (await connect()).infer())
     assert status == 500 and "internal error" in message and "secret" not in message
     assert "KeyError: 'secret'" in caplog.text
+
+
+async def test_all_tenants_get_the_same_bytes_until_load(connect, folder):
+    client = await connect(keys=True)
+    assert is_linear(await client.infer(key=SEARCH))
+    write(folder / "linear.onnx", models.linear(5))
+    assert is_linear(await client.infer(key=ADS))
+    write(folder / "linear.onnx", b"half")
+    assert is_linear(await client.infer(key=ADMIN))
+
+
+async def test_a_request_that_loads_nothing_changes_nothing(connect, folder):
+    client = await connect()
+    assert (await client.infer("ranker/versions/11")).status_code == 404
+    assert (await client.get("/v2/models/ranker/stats")).status_code == 200
+    write(folder / "ranker/11/model.onnx", models.linear(11))
+    assert is_linear(await client.infer("ranker"), 11)
+
+
+async def test_readiness_waits_for_all_that_is_preloaded(connect, folder, monkeypatch):
+    async def is_ready():
+        return (await client.get("/v2/health/ready")).status_code == 200
+
+    for module in (repository, preloading):
+        monkeypatch.setattr(module, "RETRY_SECONDS", 0.01)
+    write(folder / "late.onnx", b"")
+    client = await connect(preload=["l*"])
+    assert not await is_ready()
+    assert "is empty" in (await client.events("server.load_failed", 2))[0]["error"]
+    assert not await is_ready() and (await client.index())["linear/1"] == "READY"
+    write(folder / "late.onnx", models.linear())
+    await client.events("server.ready")
+    assert await is_ready() and client.runtime.statistics().tenants["default"].completed == 2
+    with pytest.raises(ml.UsageError, match="no model 'absent' to preload"):
+        await connect(preload=["absent"])
+
+
+async def test_the_log_says_what_is_ignored_refused_and_asked(connect, folder, monkeypatch):
+    monkeypatch.setattr(journal, "REFUSALS_PER_SECOND", 2)
+    for name in [
+        "notes.txt",
+        "ranker/old/model.onnx",
+        "bare/model.onnx",
+        "two/1/a.onnx",
+        "two/1/b.onnx",
+    ]:
+        write(folder / name, b"")
+    client = await connect(keys=True, access_log=True)
+    for _ in range(2):
+        await client.index(ADMIN)
+    for _ in range(30):
+        await client.infer(key={"x-api-key": "secret-guess"})
+    assert is_linear(await client.infer(key=ADS, request=linear_request() | {"id": "r1"}))
+    last = (await client.events("server.access", 33))[-1]
+    assert [last[key] for key in ("tenant", "model", "request_id")] == ["ads", "linear", "r1"]
+    ignored = [event["file"] for event in client.log.named("server.file_ignored")]
+    assert sorted(ignored) == ["bare", "notes.txt", "ranker/old", "two/1"]
+    refused = client.log.named("server.refused")
+    assert len(refused) < 30 and refused[0]["error"] == "the API key is not known"
+    assert "secret" not in json.dumps(client.log.events)
+
+
+async def test_answers_that_wait_to_be_read_are_bounded(connect, monkeypatch):
+    async def read_nothing(message):
+        stalled.set()
+        await asyncio.Event().wait()
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Event().wait()
+
+    monkeypatch.setattr(allowance, "ANSWER_BYTES_HELD", 0)
+    monkeypatch.setattr(allowance, "LARGEST_BODIES_HELD", 1)
+    body, stalled = json.dumps(linear_request()).encode(), asyncio.Event()
+    messages = [{"type": "http.request", "body": body}]
+    client = await connect(max_body_bytes=2 * len(body))
+    scope = {"type": "http", "method": "POST", "path": "/v2/models/linear/infer", "headers": []}
+    unread = asyncio.create_task(client._transport.app(scope, receive, read_nothing))
+    await stalled.wait()
+    status, message = refusal(await client.infer())
+    assert status == 429 and "bytes of answers to read" in message
+    unread.cancel()
+    await asyncio.wait([unread])
+    assert is_linear(await client.infer())
+
+
+async def test_sequences_belong_to_a_tenant_and_end_when_idle(connect, folder):
+    async def add(key, **parameters):
+        request = {
+            "inputs": [tensor("x", "FP32", [1])],
+            "parameters": {"sequence_id": 7} | parameters,
+        }
+        reply = (await client.infer("linear", key, request)).json()
+        return reply.get("error") or reply["outputs"][0]["data"][0]
+
+    write(folder / "linear.onnx", accumulator())
+    options = {"lin*": {"state": {"before": "after"}}}
+    client = await connect(keys=True, model_options=options, sequence_idle_seconds=1)
+    assert await add(ADS, sequence_start=True) == 1
+    assert sorted(await asyncio.gather(add(ADS), add(ADS), add(ADS))) == [2, 3, 4]
+    assert "needs sequence_start" in await add(SEARCH)
+    await until(lambda: not client.runtime.statistics().state_bytes)
+    assert "after 1 s idle" in await add(ADS)
+
+
+async def test_histograms_and_the_format_that_was_asked_for(connect):
+    client = await connect()
+    for _ in range(3):
+        await client.infer()
+    plain = await client.get("/metrics")
+    assert plain.headers["content-type"].startswith("text/plain; version=0.0.4")
+    samples = [s for family in text_string_to_metric_families(plain.text) for s in family.samples]
+    values = {s.name: s.value for s in samples if s.labels.get("le", "+Inf") == "+Inf"}
+    sums = [values[f"manylane_{part}_duration_seconds_sum"] for part in ("queue", "run", "request")]
+    assert values["manylane_run_duration_seconds_bucket"] == 3 and 0 < sums[0] + sums[1] < sums[2]
+    assert values["process_resident_memory_bytes"] > 0
+    newer = await client.get("/metrics", headers={"accept": "application/openmetrics-text"})
+    assert "openmetrics" in newer.headers["content-type"]
+    assert len([*openmetrics.text_string_to_metric_families(newer.text)]) > 20
+    if promtool := shutil.which("promtool"):
+        subprocess.run([promtool, "check", "metrics"], input=plain.content, check=True)

@@ -1,18 +1,21 @@
 import json
 import math
+import random
 
 import numpy as np
 import pytest
 
-from manylane import InputError, Priority
-from manylane.serving import protocol, tensors
-from tests.serving.fuzzing import fuzz
+from manylane import InputError, Priority, TensorInfo
+from manylane.serving import large_json, protocol, tensors
+from manylane.serving.refusals import Refusal
+from tests.serving.fuzzing import fuzz, mutant, outcome
+from tests.serving.helpers import decoded, encoded
 
 
 def decode(blob=b"", request=(), **entry):
     entry = {"name": "x", "datatype": "FP32", "shape": [2], **entry}
     text = json.dumps({"inputs": [entry], **dict(request)}).encode()
-    return protocol.decode_request(text + blob, str(len(text)))
+    return decoded(text + blob, str(len(text)))
 
 
 def binary(blob, **entry):
@@ -29,7 +32,7 @@ def test_extreme_values_come_back_unchanged(datatype, as_binary):
         others = {"b": [True, False] * 2, "O": ["", "é\0", '"\n', "日本"]}
         values = others.get(dtype.kind, [0.1, -math.inf, math.nan, -0.0])
     array = np.array(values, dtype).reshape(2, 2)
-    body, length = protocol.encode_response({}, {"x": array}, {"x": as_binary})
+    body, length = encoded({"x": array}, as_binary)
     entry = json.loads(body[:length])["outputs"][0]
     back = decode(body[length or len(body) :], **entry).inputs["x"]
     assert (back.dtype, back.shape, repr(back.tolist())) == (dtype, (2, 2), repr(array.tolist()))
@@ -44,7 +47,7 @@ def test_data_may_be_nested_empty_or_a_scalar():
 
 def test_a_byte_order_mark_and_nulls_are_accepted():
     body = b'\xef\xbb\xbf{"id": null, "inputs": [], "outputs": null, "parameters": null}\r\n'
-    assert protocol.decode_request(body, None).select_outputs(["y"]) == {"y": False}
+    assert decoded(body).select_outputs(["y"]) == {"y": False}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,7 @@ def test_a_bad_tensor_is_refused_with_the_cause(entry, cause):
 
 def test_sequences_and_maps_become_json_strings():
     values = {"maps": [{0: 0.25, 1: 0.75}], "arrays": [np.arange(2), np.empty((5, 0))]}
-    body, _ = protocol.encode_response({}, values, dict.fromkeys(values, False))
+    body, _ = encoded(values, False)
     maps, arrays = json.loads(body)["outputs"]
     assert (maps["datatype"], maps["data"]) == ("BYTES", ['{"0":0.25,"1":0.75}'])
     assert (arrays["shape"], arrays["data"]) == ([2], ["[0,1]", "[]"])
@@ -99,3 +102,52 @@ def test_sequences_and_maps_become_json_strings():
 def test_mutated_requests_are_decoded_faithfully_or_refused():
     outcomes = fuzz(seed=0, count=4000)
     assert min(outcomes["accepted"], outcomes["refused"]) > 400  # Both ends are exercised.
+
+
+@pytest.mark.parametrize("window", [5, 16])
+def test_slices_change_nothing(monkeypatch, window):
+    """But for nested rows that are empty, which are read only if they are few."""
+    requests = [mutant(random.Random(seed)) for seed in range(1000)]
+    requests = [each for each in requests if b"[[]" not in each[0]]
+    whole = [outcome(*each) for each in requests]
+    monkeypatch.setattr(large_json, "WINDOW", window)
+    assert [outcome(*each) for each in requests] == whole
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_large_json_is_read_and_written_in_slices(indent):
+    words = np.array(['a,"]', "\\", '\\"[{', "é:"] * 3000, object).reshape(6, -1)
+    arrays = {"x": np.arange(30_000, dtype=np.float32).reshape(5, 60, 100), "words": words}
+    entries = json.loads(encoded(arrays, False)[0])["outputs"]
+    for data in ([x["data"] for x in entries], [x.tolist() for x in arrays.values()]):
+        request = {"inputs": [x | {"data": each} for x, each in zip(entries, data, strict=True)]}
+        body = json.dumps(request, indent=indent).encode()
+        assert len([*protocol.decode_request(memoryview(body), None)]) > len(body) // 25_000
+        for name, array in decoded(body).inputs.items():
+            np.testing.assert_array_equal(array, arrays[name], strict=True)
+    rows = request["inputs"][0]["data"][3]
+    rows[7].append(rows[8].pop())
+    with pytest.raises(InputError, match="nested data does not have the shape"):
+        decoded(json.dumps(request).encode())
+
+
+@pytest.mark.parametrize(
+    "request_", [dict.fromkeys(map(str, range(70_000))), {"id": "x" * (9 << 20)}], ids=len
+)
+def test_json_that_is_large_without_tensors_is_refused_unparsed(monkeypatch, request_):
+    monkeypatch.delattr(large_json, "from_json")
+    with pytest.raises(Refusal, match="apart from tensors' data, the JSON is past the limit"):
+        decoded(json.dumps(request_).encode())
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [((6,), (6,)), (("n", 3), (2, 3)), (("b", "n", 2), (1, 3, 2)), ((4,), None), (("n", 4), None)],
+)
+def test_a_raw_request_takes_its_shape_from_the_model(declared, shape):
+    inference, infos = decoded(bytes(24), "0"), [TensorInfo("x", np.dtype(np.float32), declared)]
+    if shape:
+        assert inference.inputs_for(infos)["x"].shape == shape
+    else:
+        with pytest.raises(InputError, match="24 bytes do not tell or fill its shape"):
+            inference.inputs_for(infos)

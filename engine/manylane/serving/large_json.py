@@ -50,6 +50,8 @@ class LongArray:
             ending = self.text[end : end + 1] if is_last else b"]" * (below + 1)
             text = b"".join([b"[" * (above + 1), self.text[start + 1 : end], ending])
             if not (elements := _parsed(text, f", in the data from byte {start:,} on")):
+                if len(self.cuts) == 2:
+                    return
                 raise InputError(f"its data lacks an element after byte {start:,}")
             rank = rank or (max(len(shape), 1) if type(elements[0]) is list else 1)
             if rank > 1:

@@ -39,11 +39,3 @@ class Pacer:
                 next(steps)
             except StopIteration as end:
                 return end.value
-
-
-def at_once(steps: Steps[T]) -> T:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        return end.value

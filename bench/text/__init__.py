@@ -1,0 +1,1 @@
+"""Embedding and reranking, beside ONNX Runtime, fastembed and sentence-transformers."""
