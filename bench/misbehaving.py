@@ -37,7 +37,8 @@ tenants.good = {keys = ["good"], models = ["model"]}
 tenants.bad = {keys = ["bad"], models = ["*"]}
 """
 WIDENER = """<ir_version: 10, opset_import: ["": 21]>
-    widen (float[n] x, int64[1] size) => (float[m] y) { most = ReduceMax(x)  y = Expand(most, size) }
+    widen (float[n] x, int64[1] size) => (float[m] y)
+    { most = ReduceMax(x)  y = Expand(most, size) }
 """
 HEAD = b"POST /v2/models/widen/infer HTTP/1.1\r\nx-api-key: bad\r\n"
 

@@ -15,7 +15,10 @@ from manylane.serving.refusals import Refusal
 
 LARGEST_BODIES_HELD = 8
 ANSWER_BYTES_HELD = 512 << 20
-"""Or as much as of bodies, if that is more. A lone answer may have any size."""
+"""Or as much as of bodies, if that is more. A lone answer may have any size.
+
+Past half of it, requests are refused before they run.
+"""
 
 
 class Allowance:
@@ -23,6 +26,7 @@ class Allowance:
 
     def __init__(self, max_body_bytes: int) -> None:
         self.max_body_bytes = max_body_bytes
+        self.max_answer_bytes = max(ANSWER_BYTES_HELD, LARGEST_BODIES_HELD * max_body_bytes)
         self.requests = self.body_bytes = self.answer_bytes = 0
         self.long_work = asyncio.Lock()
         """Held for work in slices, so that many requests get no more of the loop than one."""
@@ -36,6 +40,8 @@ class Permit:
         self._body_bytes = self._answer_bytes = 0
         if requests and allowance.requests >= tenant.max_pending:
             raise self._overloaded(f"its max_pending of {tenant.max_pending:,} requests")
+        if allowance.answer_bytes > allowance.max_answer_bytes // 2:
+            raise self._too_much_unread()
         allowance.requests += requests
 
     def check_size(self, nbytes: int) -> None:
@@ -53,9 +59,9 @@ class Permit:
 
     def hold_answer(self, nbytes: int) -> None:
         allowance = self._allowance
-        most = max(ANSWER_BYTES_HELD, LARGEST_BODIES_HELD * allowance.max_body_bytes)
-        if allowance.answer_bytes + nbytes > most and allowance.answer_bytes > self._answer_bytes:
-            raise self._overloaded(f"{allowance.answer_bytes:,} bytes of answers to read")
+        is_alone = allowance.answer_bytes == self._answer_bytes
+        if allowance.answer_bytes + nbytes > allowance.max_answer_bytes and not is_alone:
+            raise self._too_much_unread()
         allowance.answer_bytes += nbytes
         self._answer_bytes += nbytes
 
@@ -63,6 +69,9 @@ class Permit:
         self._allowance.requests -= self._requests
         self._allowance.body_bytes -= self._body_bytes
         self._allowance.answer_bytes -= self._answer_bytes
+
+    def _too_much_unread(self) -> OverloadedError:
+        return self._overloaded(f"{self._allowance.answer_bytes:,} bytes of answers to read")
 
     def _overloaded(self, what: str) -> OverloadedError:
         return OverloadedError(f"tenant {self._tenant.name!r} already has {what}")
