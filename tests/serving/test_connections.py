@@ -7,7 +7,8 @@ import socket
 import pytest
 
 import manylane as ml
-from manylane.serving import answers, connection, listener
+from manylane.serving import answers, connection, intake, listener
+from manylane.serving.grpc.server import start
 from manylane.serving.repository import Repository
 from manylane.serving.service import Service, Settings
 from tests.profiling.helpers import Recorder
@@ -126,3 +127,37 @@ async def test_a_client_that_stops_reading_ends_its_generation(served):
     await until(lambda: served.log.named("generation.ended"))
     (event,) = served.log.named("generation.ended")
     assert event["reason"] == "abandoned" and event["generated_tokens"] < 3000
+
+
+def frame(kind, flags, stream, payload=b""):
+    """Of HTTP/2. No client library can be made to leave an answer unread."""
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+@pytest.mark.parametrize("sends_message", [False, True])
+async def test_a_call_of_grpc_counts_until_it_is_dropped(served, monkeypatch, sends_message):
+    monkeypatch.setattr(answers, "SEND_SECONDS", 0.5)
+    monkeypatch.setattr(intake, "UPLOAD_SECONDS", 0.5)
+    allowance = (service := served.server._service).desk.allowances["default"]
+    server, port = await start(service, "127.0.0.1", 0, None)
+    headers = {":method": "POST", ":scheme": "http", ":authority": "x", "te": "trailers"}
+    headers[":path"] = "/inference.GRPCInferenceService/ServerMetadata"
+    headers = dict(sorted(headers.items())) | {"content-type": "application/grpc"}
+    head = "".join(f"\0{chr(len(key))}{key}{chr(len(x))}{x}" for key, x in headers.items())
+    no_window = frame(4, 0, 0, (4).to_bytes(2) + bytes(4))
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + no_window + frame(4, 1, 0))
+    writer.write(frame(1, 4, 1, head.encode()) + frame(0, 1, 1, bytes(5)) * sends_message)
+    await until(lambda: allowance.requests)
+    await asyncio.sleep(0.1)
+    assert allowance.requests == 1
+    async with asyncio.timeout(20):
+        kind = flags = 0
+        while kind != 3 and (kind, flags & 1) != (1, 1):  # until a reset, or the last headers
+            length, (kind, flags, *_) = (
+                int.from_bytes(await reader.readexactly(3)),
+                await reader.readexactly(6),
+            )
+            await reader.readexactly(length)
+    await until(lambda: not allowance.requests)
+    await server.stop(None)

@@ -7,6 +7,7 @@ model loaded. Overload is refused here, before either, so that a refusal costs a
 from __future__ import annotations
 
 import asyncio
+import copy
 from http import HTTPStatus
 
 from manylane.errors import OverloadedError
@@ -64,6 +65,12 @@ class Permit:
             raise self._too_much_unread()
         allowance.answer_bytes += nbytes
         self._answer_bytes += nbytes
+
+    def hand_over(self) -> Permit:
+        """Another permit, which holds all that this one did."""
+        heir = copy.copy(self)
+        self._requests = self._body_bytes = self._answer_bytes = 0
+        return heir
 
     def release(self) -> None:
         self._allowance.requests -= self._requests

@@ -1,7 +1,7 @@
 """The calls of gRPC, on grpcio's asyncio server.
 
-All are registered as streams, which is the same on the wire. So a call is identified and admitted
-before its message is read, and holds its permit until its answer has been taken.
+All requests are read as streams, which is the same on the wire. So a call is identified and
+admitted before its message is read. It holds its permit until its answer has been taken.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import grpc
 
 from manylane.errors import InputError, ManylaneError
 from manylane.serving import answers, intake
+from manylane.serving.allowance import Permit
 from manylane.serving.calls import Call
 from manylane.serving.connection import HEAD_BYTES, HEAD_SECONDS
 from manylane.serving.grpc import tensors
@@ -25,7 +26,7 @@ from manylane.serving.grpc.messages import CLASSES, DATA_TYPES, SERVICE
 from manylane.serving.refusals import GRPC_CODES, Refusal
 from manylane.serving.service import Service
 
-MOST_STREAMS = 1024
+MOST_STREAMS, AHEAD_BYTES = 256, 1 << 20
 _ERROR_BYTES = 2000
 """An error travels in a header, where a byte may take three, and clients allow 8 KB of those."""
 
@@ -43,10 +44,13 @@ async def start(
         "max_connection_idle_ms": 1000 * HEAD_SECONDS,
         "keepalive_time_ms": 1000 * HEAD_SECONDS,
         "so_reuseport": 0,
+        # What a stream may send before it has been admitted. The library would let that grow.
+        "http2.bdp_probe": 0,
+        "http2.lookahead_bytes": AHEAD_BYTES,
+        "http2.max_frame_size": AHEAD_BYTES,
     }
     server = grpc.aio.server(options=[(f"grpc.{name}", x) for name, x in options.items()])
-    calls = _Calls(service).handlers()
-    handlers = {name: grpc.stream_stream_rpc_method_handler(call) for name, call in calls.items()}
+    handlers = _Calls(service).handlers()
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
@@ -77,10 +81,12 @@ class _Calls:
             "RepositoryModelLoad": ("ChangeRequest", partial(self._change, loads=True)),
             "RepositoryModelUnload": ("ChangeRequest", partial(self._change, loads=False)),
         }
-        return {name: partial(self._unary, name, *each) for name, each in endpoints.items()} | {
-            "ModelStreamInfer": self._stream,
+        unary = {name: partial(self._unary, name, *each) for name, each in endpoints.items()} | {
             "ServerLive": partial(_probe, lambda: True),
             "ServerReady": partial(_probe, self._service.is_ready),
+        }
+        return {name: grpc.stream_unary_rpc_method_handler(x) for name, x in unary.items()} | {
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream)
         }
 
     def _call(self, method: str, context: Any) -> Call:
@@ -89,7 +95,8 @@ class _Calls:
             self._service.desk, "grpc", f"{SERVICE}/{method}", method, headers, context.peer()
         )
 
-    async def _unary(self, method: str, kind: str, endpoint: Any, _: Any, context: Any) -> None:
+    async def _unary(self, method: str, kind: str, endpoint: Any, _: Any, context: Any) -> bytes:
+        answer = b""
         async with self._call(method, context) as call:
             try:
                 call.identify()
@@ -97,9 +104,11 @@ class _Calls:
                 if (data := await _read(context, intake.UPLOAD_SECONDS)) is None:
                     raise InputError("the message is missing, or is past the limit on a body")
                 permit.hold_body(len(data))
-                await _write(context, await endpoint(call, tensors.parse(kind, data)))
+                answer = await endpoint(call, tensors.parse(kind, data))
+                _await_reading(permit.hand_over(), len(answer))
             except Exception as error:
-                _fail(context, call.refuse(error))
+                await _fail(context, call.refuse(error))
+        return answer
 
     async def _stream(self, _: Any, context: Any) -> None:
         """Its requests run in order. It holds a permit of its own, so idle ones are bounded too."""
@@ -112,7 +121,7 @@ class _Calls:
                     async with self._call("ModelStreamInfer", context) as call:
                         await _write(context, await self._streamed(call, data))
             except Exception as error:
-                _fail(context, stream.refuse(error))
+                await _fail(context, stream.refuse(error))
 
     async def _streamed(self, call: Call, data: bytes) -> bytes:
         request_id = ""
@@ -163,9 +172,17 @@ class _Calls:
         return _message("Empty")
 
 
-async def _probe(answer: Callable[[], bool], _: Any, context: Any) -> None:
-    with suppress(Refusal):
-        await _write(context, _message("Flag", value=answer()))
+async def _probe(answer: Callable[[], bool], *_: Any) -> bytes:
+    return _message("Flag", value=answer())
+
+
+def _await_reading(permit: Permit, nbytes: int) -> None:
+    """The library sends a unary answer after its handler has returned, but in the same task."""
+    task = asyncio.current_task()
+    assert task is not None
+    timer = task.get_loop().call_later(answers.patience(nbytes), task.cancel)
+    task.add_done_callback(lambda _: timer.cancel())
+    task.add_done_callback(lambda _: permit.release())
 
 
 def _message(kind: str, /, **fields: Any) -> bytes:
@@ -183,9 +200,7 @@ async def _read(context: Any, seconds: float) -> bytes | None:
 
 async def _write(context: Any, data: bytes) -> None:
     try:
-        async with asyncio.timeout(
-            answers.SEND_SECONDS + len(data) / answers.SLOWEST_BYTES_PER_SECOND
-        ):
+        async with asyncio.timeout(answers.patience(len(data))):
             await context.write(data)
     except TimeoutError:
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "the answer was not read in time") from None
@@ -193,8 +208,6 @@ async def _write(context: Any, data: bytes) -> None:
         raise asyncio.CancelledError from None
 
 
-def _fail(context: Any, refusal: Refusal) -> None:
-    context.set_code(grpc.StatusCode[GRPC_CODES[refusal.status]])
-    context.set_details(
-        str(refusal).encode(errors="replace")[:_ERROR_BYTES].decode(errors="ignore")
-    )
+async def _fail(context: Any, refusal: Refusal) -> None:
+    text = str(refusal).encode(errors="replace")[:_ERROR_BYTES].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[GRPC_CODES[refusal.status]], text)
