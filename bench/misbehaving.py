@@ -40,6 +40,7 @@ WIDENER = """<ir_version: 10, opset_import: ["": 21]>
     widen (float[n] x, int64[1] size) => (float[m] y)
     { most = ReduceMax(x)  y = Expand(most, size) }
 """
+SPAWN = multiprocessing.get_context("spawn")
 HEAD = b"POST /v2/models/widen/infer HTTP/1.1\r\nx-api-key: bad\r\n"
 
 
@@ -68,7 +69,7 @@ WAYS = {
 }
 
 
-def crowd(address, way, clients, seconds):
+def crowd(address, way, clients, seconds, ready):
     async def misbehave():
         loop, (host, port) = asyncio.get_running_loop(), address.split(":")
         await asyncio.sleep(random.uniform(0, seconds))
@@ -83,8 +84,9 @@ def crowd(address, way, clients, seconds):
     async def main():
         await asyncio.gather(*(misbehave() for _ in range(clients)))
 
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     data = WAYS[way]()
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    ready.set()
     uvloop.run(main())
 
 
@@ -111,11 +113,10 @@ async def measure(server, request, arguments):
     for way in arguments.ways or WAYS:
         alone = await latencies(server.address, request, seconds / 2)
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # which resets its peak
-        settings = server.address, way, arguments.clients, seconds / 2
-        (
-            process := multiprocessing.get_context("spawn").Process(target=crowd, args=settings)
-        ).start()
-        await asyncio.sleep(1)
+        ready = SPAWN.Event()
+        settings = server.address, way, arguments.clients, seconds / 2, ready
+        (process := SPAWN.Process(target=crowd, args=settings, daemon=True)).start()
+        assert ready.wait(60)
         beside = await latencies(server.address, request, seconds)
         grown = megabytes(server, "VmHWM") - idle
         process.kill()

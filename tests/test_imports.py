@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 ORDER = """
-    manylane_workers errors limits checkpoints cache_folder derivations tracing profiling graph
+    manylane_workers errors wire limits checkpoints cache_folder derivations tracing profiling graph
     faults sources executable operators vm formats backends optimizer assembly templates builder
     runtime manylane onnx_backend text serving cli __main__
 """.split()  # noqa: SIM905

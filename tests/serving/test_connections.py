@@ -8,7 +8,7 @@ import pytest
 
 import manylane as ml
 from manylane.serving import answers, connection, intake, listener
-from manylane.serving.grpc.server import start
+from manylane.serving.grpc import server as grpc_server
 from manylane.serving.repository import Repository
 from manylane.serving.service import Service, Settings
 from tests.profiling.helpers import Recorder
@@ -136,28 +136,21 @@ def frame(kind, flags, stream, payload=b""):
 
 @pytest.mark.parametrize("sends_message", [False, True])
 async def test_a_call_of_grpc_counts_until_it_is_dropped(served, monkeypatch, sends_message):
-    monkeypatch.setattr(answers, "SEND_SECONDS", 0.5)
+    for name in ("RETIRING_SECONDS", "GRACE_SECONDS"):
+        monkeypatch.setattr(grpc_server, name, 1)
     monkeypatch.setattr(intake, "UPLOAD_SECONDS", 0.5)
     allowance = (service := served.server._service).desk.allowances["default"]
-    server, port = await start(service, "127.0.0.1", 0, None)
+    server, port = await grpc_server.start(service, "127.0.0.1", 0, None)
     headers = {":method": "POST", ":scheme": "http", ":authority": "x", "te": "trailers"}
     headers[":path"] = "/inference.GRPCInferenceService/ServerMetadata"
     headers = dict(sorted(headers.items())) | {"content-type": "application/grpc"}
     head = "".join(f"\0{chr(len(key))}{key}{chr(len(x))}{x}" for key, x in headers.items())
     no_window = frame(4, 0, 0, (4).to_bytes(2) + bytes(4))
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    _reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + no_window + frame(4, 1, 0))
     writer.write(frame(1, 4, 1, head.encode()) + frame(0, 1, 1, bytes(5)) * sends_message)
     await until(lambda: allowance.requests)
     await asyncio.sleep(0.1)
     assert allowance.requests == 1
-    async with asyncio.timeout(20):
-        kind = flags = 0
-        while kind != 3 and (kind, flags & 1) != (1, 1):  # until a reset, or the last headers
-            length, (kind, flags, *_) = (
-                int.from_bytes(await reader.readexactly(3)),
-                await reader.readexactly(6),
-            )
-            await reader.readexactly(length)
     await until(lambda: not allowance.requests)
     await server.stop(None)

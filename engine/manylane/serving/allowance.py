@@ -29,7 +29,7 @@ class Allowance:
         self.max_body_bytes = max_body_bytes
         self.max_answer_bytes = max(ANSWER_BYTES_HELD, LARGEST_BODIES_HELD * max_body_bytes)
         self.requests = self.body_bytes = self.answer_bytes = 0
-        self.long_work = asyncio.Lock()
+        self.long_work, self.long_uploads = asyncio.Lock(), asyncio.Lock()
         """Held for work in slices, so that many requests get no more of the loop than one."""
 
 

@@ -70,7 +70,7 @@ class Answer:
                 await send({"type": "http.response.body", "body": next(body.pieces())})
                 return
         if isinstance(body, Body):
-            async with asyncio.timeout(patience(body.nbytes)):
+            async with asyncio.timeout(SEND_SECONDS + body.nbytes / SLOWEST_BYTES_PER_SECOND):
                 for piece in body.pieces():
                     await _send_piece(send, piece)
                     await asyncio.sleep(0)
@@ -78,11 +78,6 @@ class Answer:
             async for piece in body:
                 await _send_piece(send, piece)
         await _send_piece(send, b"")
-
-
-def patience(nbytes: int) -> float:
-    """The seconds in which a whole answer must be read."""
-    return SEND_SECONDS + nbytes / SLOWEST_BYTES_PER_SECOND
 
 
 async def _send_piece(send: Send, piece: bytes) -> None:

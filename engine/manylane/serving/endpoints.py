@@ -59,7 +59,7 @@ class Endpoints:
         return Answer.of(await self._service.model_statistics(call, "", ""))
 
     async def infer(self, request: Request, call: Call) -> Answer:
-        given = await read_body(request, call.admit())
+        given = await read_body(request, call)
         return await while_connected(request, self._infer(request, call, given))
 
     async def index(self, request: Request, call: Call) -> Answer:
@@ -95,5 +95,5 @@ def _model(request: Request) -> tuple[str, str]:
 
 
 async def _document(request: Request, call: Call) -> Any:
-    body = await read_body(request, call.admit())
+    body = await read_body(request, call)
     return await call.do(large_json.parse(body)) if body else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import logging
 import resource
 import signal
@@ -23,6 +24,7 @@ from manylane.serving.service import Service
 DRAIN_SECONDS = 25
 """Less than the 30 s after which Kubernetes kills a process."""
 MOST_CONNECTIONS = 8192
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SPARE_FILES = 256
 _UNSENT_BYTES = 64 << 10
 
@@ -94,6 +96,7 @@ class Server(uvicorn.Server):
         logging.getLogger("manylane.serving").addHandler(journal)
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         logging.captureWarnings(True)
+        _keep_freed_memory()
         self.run([])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -118,6 +121,13 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         stopping = [server.stop(DRAIN_SECONDS) for server in self._grpc]
         await asyncio.gather(super().shutdown(), *stopping)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns a request's buffers to the system, and the next one pays for each page."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 4 << 20)
+        set_option(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def _room() -> int:

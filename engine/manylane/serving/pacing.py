@@ -31,10 +31,15 @@ class Pacer:
     def note_short_request(self) -> None:
         self._short_request_at = time.monotonic()
 
+    def has_company(self) -> bool:
+        return time.monotonic() < self._short_request_at + _RECENT_SECONDS
+
+    async def rest(self, slices: int = 1) -> None:
+        await asyncio.sleep(slices * _REST_SECONDS * self.has_company())
+
     async def finish(self, steps: Steps[T]) -> T:
         while True:
-            has_company = time.monotonic() < self._short_request_at + _RECENT_SECONDS
-            await asyncio.sleep(_REST_SECONDS * has_company)
+            await self.rest()
             try:
                 next(steps)
             except StopIteration as end:

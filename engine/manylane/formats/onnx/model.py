@@ -12,10 +12,11 @@ from manylane.errors import ModelError
 from manylane.faults import blame
 from manylane.formats.onnx.catalogue import Functions, read_opsets
 from manylane.formats.onnx.scope import Model, Scope
+from manylane.formats.onnx.skeleton import skeleton
 from manylane.formats.onnx.survey import survey
 from manylane.formats.onnx.values import Decoder, declared_tensor
-from manylane.formats.onnx.wire import CutShort, skeleton
 from manylane.graph import Graph, Tensor
+from manylane.wire import CutShort
 
 _SMALL_FILE = 128 << 10
 """Protobuf copies the weights of a smaller one in less time than it takes to lift them out."""

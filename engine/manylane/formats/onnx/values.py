@@ -127,7 +127,7 @@ class Decoder:
             values = _from_bytes(self._external(proto, _byte_count(dtype, count)), dtype, count)
         elif proto.HasField("raw_data"):
             values = _from_bytes(proto.raw_data, dtype, count)
-        elif proto.HasField("segment"):  # left by `wire.skeleton`
+        elif proto.HasField("segment"):  # left by `skeleton`
             values = _from_bytes(self._data[proto.segment.begin : proto.segment.end], dtype, count)
         else:
             values = _from_list(proto, dtype, count)

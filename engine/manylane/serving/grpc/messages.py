@@ -28,7 +28,7 @@ _MESSAGES = {
         contents=5:Contents""",
     "WantedOutput": "name=1:string parameters=2:*Parameter",
     "InferRequest": """model_name=1:string model_version=2:string id=3:string
-        parameters=4:*Parameter inputs=5:*Tensor outputs=6:*WantedOutput raw=7:*bytes""",
+        parameters=4:*Parameter inputs=5:*Tensor outputs=6:*WantedOutput""",
     "InferResponse": "model_name=1:string model_version=2:string id=3:string outputs=5:*Tensor",
     "StreamResponse": "error_message=1:string infer_response=2:bytes",
     "ConfigInput": "name=1:string data_type=2:int32 dims=4:*int64",
@@ -55,8 +55,8 @@ _MESSAGES = {
 _CHOICES = ("Value", "ChangeValue")
 _TYPES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16"
 DATA_TYPES = {f"TYPE_{name}": number for number, name in enumerate(_TYPES.split())}
-RAW_OUTPUT_TAG = bytes([6 << 3 | 2])
-"""What begins each of an InferResponse's raw outputs, before its length."""
+RAW_INPUT, RAW_OUTPUT = 7, 6
+"""The numbers of the fields of an inference that are read and written without the library."""
 
 
 def _classes() -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 import grpc
 
 from manylane.errors import InputError, ManylaneError
-from manylane.serving import answers, intake
+from manylane.serving import intake
 from manylane.serving.allowance import Permit
 from manylane.serving.calls import Call
 from manylane.serving.connection import HEAD_BYTES, HEAD_SECONDS
@@ -27,6 +27,8 @@ from manylane.serving.refusals import GRPC_CODES, Refusal
 from manylane.serving.service import Service
 
 MOST_STREAMS, AHEAD_BYTES = 256, 1 << 20
+RETIRING_SECONDS, GRACE_SECONDS = 600, 3000
+"""The library cannot drop one call whose answer is not read. Only closing its connection does."""
 _ERROR_BYTES = 2000
 """An error travels in a header, where a byte may take three, and clients allow 8 KB of those."""
 
@@ -43,6 +45,8 @@ async def start(
         "server_handshake_timeout_ms": 1000 * HEAD_SECONDS,
         "max_connection_idle_ms": 1000 * HEAD_SECONDS,
         "keepalive_time_ms": 1000 * HEAD_SECONDS,
+        "max_connection_age_ms": 1000 * RETIRING_SECONDS,
+        "max_connection_age_grace_ms": 1000 * GRACE_SECONDS,
         "so_reuseport": 0,
         # What a stream may send before it has been admitted. The library would let that grow.
         "http2.bdp_probe": 0,
@@ -104,8 +108,11 @@ class _Calls:
                 if (data := await _read(context, intake.UPLOAD_SECONDS)) is None:
                     raise InputError("the message is missing, or is past the limit on a body")
                 permit.hold_body(len(data))
-                answer = await endpoint(call, tensors.parse(kind, data))
-                _await_reading(permit.hand_over(), len(answer))
+                request = tensors.parse(kind, data)
+                answer = await endpoint(
+                    call, request if kind == "InferRequest" else request.message
+                )
+                _hold_until_sent(permit.hand_over())
             except Exception as error:
                 await _fail(context, call.refuse(error))
         return answer
@@ -128,15 +135,15 @@ class _Calls:
         try:
             call.identify()  # The key may have been withdrawn.
             call.admit(is_part=True).hold_body(len(data))
-            request_id = (request := tensors.parse("InferRequest", data)).id[:1024]
+            request_id = (request := tensors.parse("InferRequest", data)).message.id[:1024]
             return _message("StreamResponse", infer_response=await self._infer(call, request))
         except Exception as error:
             message, about = str(call.refuse(error)), _message("InferResponse", id=request_id)
             return _message("StreamResponse", error_message=message, infer_response=about)
 
-    async def _infer(self, call: Call, request: Any) -> bytes:
-        inference = await call.do(tensors.decode_request(request))
-        name, version = request.model_name, request.model_version
+    async def _infer(self, call: Call, request: tensors.Parsed) -> bytes:
+        inference = await call.do(tensors.decode_request(*request))
+        name, version = request.message.model_name, request.message.model_version
         result = await self._service.infer(call, name, version, inference)
         return await call.do(tensors.encode_response(result, call.permit))
 
@@ -176,12 +183,10 @@ async def _probe(answer: Callable[[], bool], *_: Any) -> bytes:
     return _message("Flag", value=answer())
 
 
-def _await_reading(permit: Permit, nbytes: int) -> None:
+def _hold_until_sent(permit: Permit) -> None:
     """The library sends a unary answer after its handler has returned, but in the same task."""
     task = asyncio.current_task()
     assert task is not None
-    timer = task.get_loop().call_later(answers.patience(nbytes), task.cancel)
-    task.add_done_callback(lambda _: timer.cancel())
     task.add_done_callback(lambda _: permit.release())
 
 
@@ -200,10 +205,7 @@ async def _read(context: Any, seconds: float) -> bytes | None:
 
 async def _write(context: Any, data: bytes) -> None:
     try:
-        async with asyncio.timeout(answers.patience(len(data))):
-            await context.write(data)
-    except TimeoutError:
-        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "the answer was not read in time") from None
+        await context.write(data)
     except (grpc.aio.InternalError, asyncio.InvalidStateError):  # The client has left.
         raise asyncio.CancelledError from None
 

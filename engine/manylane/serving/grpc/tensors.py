@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from manylane.errors import InputError
+from manylane import wire
+from manylane.errors import InputError, ModelError
 from manylane.limits import MAX_RANK, MAX_REQUEST_TENSORS
 from manylane.serving import protocol, tensors
 from manylane.serving.allowance import Permit
-from manylane.serving.grpc.messages import CLASSES, RAW_OUTPUT_TAG
+from manylane.serving.grpc.messages import CLASSES, RAW_INPUT, RAW_OUTPUT
 from manylane.serving.pacing import SLICE_ELEMENTS, Steps
 from manylane.serving.service import Result
 
-_MOST_PARAMETERS = 16
+_MOST_PARAMETERS, _MOST_FIELDS = 16, 3 * MAX_REQUEST_TENSORS + 32
+_TOO_MANY = f"a request may name {MAX_REQUEST_TENSORS:,} inputs and as many outputs"
 
 
 @dataclass
@@ -34,10 +37,24 @@ class _Typed:
                 raise InputError("one of its strings is not UTF-8") from None
 
 
-def parse(kind: str, data: bytes) -> Any:
+class Parsed(NamedTuple):
+    message: Any
+    raw: list[memoryview]
+
+
+def parse(kind: str, data: bytes) -> Parsed:
+    """Raw inputs stay where they are, since the library would copy each twice."""
+    view, raw, rest = memoryview(data), [], []
     try:
-        return CLASSES[kind].FromString(data)
-    except DecodeError:
+        for field in islice(wire.fields_in(data, 0, len(data)), _MOST_FIELDS):
+            if field.number == RAW_INPUT and field.delimited:
+                raw.append(view[field.payload : field.end])
+            else:
+                rest.append(view[field.start : field.end])
+        if len(raw) + len(rest) == _MOST_FIELDS:
+            raise InputError(_TOO_MANY)
+        return Parsed(CLASSES[kind].FromString(b"".join(rest)), raw)
+    except (DecodeError, ModelError):
         raise InputError("bad request: the message cannot be parsed") from None
 
 
@@ -47,10 +64,10 @@ def parameters(pairs: Sequence[Any]) -> dict[str, Any]:
     return {key: field and getattr(value, field) for key, value, field in chosen}
 
 
-def decode_request(request: Any) -> Steps[protocol.Inference]:
-    inputs, raw = request.inputs, request.raw
+def decode_request(request: Any, raw: list[memoryview]) -> Steps[protocol.Inference]:
+    inputs = request.inputs
     if max(len(inputs), len(request.outputs)) > MAX_REQUEST_TENSORS:
-        raise InputError(f"a request may name {MAX_REQUEST_TENSORS:,} inputs and as many outputs")
+        raise InputError(_TOO_MANY)
     if raw and len(raw) != len(inputs):
         raise InputError(f"there are {len(inputs):,} inputs, and {len(raw):,} raw_input_contents")
     document = {
@@ -65,19 +82,18 @@ def decode_request(request: Any) -> Steps[protocol.Inference]:
 
 
 def encode_response(result: Result, permit: Permit) -> Steps[bytes]:
-    """Raw outputs are appended by hand, since the library would copy each of them twice more."""
     outputs, parts = [], list[Any]()
     for name in result.wanted:
         output, array = yield from protocol.describe_output(name, result.outputs[name])
         data = yield from tensors.to_bytes(array)
         permit.hold_answer(len(data))
         outputs.append(output)
-        parts += RAW_OUTPUT_TAG, _varint(len(data)), data
+        parts += wire.heading(RAW_OUTPUT, len(data)), data
     head = CLASSES["InferResponse"](**result.fields, outputs=outputs).SerializeToString()
     return b"".join([head, *parts])
 
 
-def _input(tensor: Any, raw: bytes | None) -> dict[str, Any]:
+def _input(tensor: Any, raw: memoryview | None) -> dict[str, Any]:
     filled = [values for _, values in tensor.contents.ListFields()]
     if len(filled) + (raw is not None) > 1:
         raise InputError(f"input {tensor.name[:80]!r} has its contents in more than one field")
@@ -86,10 +102,5 @@ def _input(tensor: Any, raw: bytes | None) -> dict[str, Any]:
         "datatype": tensor.datatype,
         "shape": list(tensor.shape[: MAX_RANK + 1]),
         "parameters": parameters(tensor.parameters),
-        "data": _Typed(filled[0] if filled else ()) if raw is None else memoryview(raw),
+        "data": _Typed(filled[0] if filled else ()) if raw is None else raw,
     }
-
-
-def _varint(number: int) -> bytes:
-    groups = [number >> shift & 127 for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([*[group | 128 for group in groups[:-1]], groups[-1]])

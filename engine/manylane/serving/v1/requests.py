@@ -30,7 +30,7 @@ R = TypeVar("R", bound=TextRequest)
 
 async def read(request: Request, call: Call, kind: type[R]) -> R:
     """Clients send null for what they leave out."""
-    document = await call.do(large_json.parse(await read_body(request, call.admit())))
+    document = await call.do(large_json.parse(await read_body(request, call)))
     if isinstance(document, dict):
         for name, values in kind.idle.items():
             if (value := document.pop(name, None)) is not None and value not in values:
