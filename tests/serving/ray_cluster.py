@@ -62,7 +62,8 @@ def neighbours(address, name):
     """The models on the replica to which Ray sends requests for `name`."""
     connection = http.client.HTTPConnection(address, timeout=60)
     connection.request("GET", "/metrics", headers=routed(name))
-    return set(re.findall(r'model="(\w+)"', connection.getresponse().read().decode()))
+    metrics = connection.getresponse().read().decode()
+    return set(re.findall(r'manylane_model_resident\{.*model="(\w+)"', metrics))
 
 
 def exercise(folder, address):

@@ -180,11 +180,12 @@ def test_errors_of_keys_and_of_embeddings(server, client):
     for changes, cause in [
         ({"input": [[1, 2]]}, "token ids"),
         ({"dimensions": 3}, "model's own, 16"),
-        ({"extra_body": {"truncate": False}}, "context_length_exceeded"),
         ({"model": "scores"}, "may be for a Reranker"),
+        ({"extra_body": {"truncate": False}}, "the model's length is 48"),
     ]:
-        with pytest.raises(openai.BadRequestError, match=cause):
+        with pytest.raises(openai.BadRequestError, match=cause) as caught:
             client.embeddings.create(**{"model": "vectors", "input": TEXTS} | changes)
+    assert caught.value.code == "context_length_exceeded"
     with pytest.raises(openai.InternalServerError, match="leads out of the folder"):
         client.embeddings.create(model="leak", input="a")
 
