@@ -12,7 +12,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=200)
-settings.load_profile("seeded")  # For the other: pytest --hypothesis-profile thorough
+settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=8)
+settings.load_profile("seeded")  # For another: pytest --hypothesis-profile thorough
 
 
 class _SkipWithoutWheels:

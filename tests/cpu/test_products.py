@@ -287,3 +287,10 @@ def test_a_factor_comes_before_the_activation_and_may_turn_out_smaller():
         return g.Tanh(g.Mul(g.MatMul(g.Add(x, r), noise(16, 16) / 8), r))
 
     check(build, noise(5, 16), noise(1, 16), open_axes=(0,), ops=["Add", "MatMul"])
+
+
+def test_denormals_are_kept():
+    """No kernel changes the mode of its thread, on any CPU."""
+    x, weights = np.full((9, 20), 1e-41, np.float32), np.ones((20, 7), np.float32)
+    (y,) = check(lambda g, x: g.Relu(g.MatMul(x, weights)), x)
+    assert (y == 20 * x[0, 0]).all()

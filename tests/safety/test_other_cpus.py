@@ -1,31 +1,27 @@
 """Kernels are compiled for CPUs that the tests may not be running on."""
 
-import json
 import re
+from unittest import mock
 
 import pytest
 
+from manylane.backends.cpu import isa
 from manylane.backends.cpu.isa import LEVELS
-from manylane.backends.cpu.toolchain.kernel import command_for
+from manylane.backends.cpu.toolchain.kernel import find_kernel
 from manylane.backends.cpu.weights.formats import Format
-from manylane.backends.native import compilers
+from tests.listings import count, inner_loops, listing, stack_of, stretches
+
+ADDED = {
+    "neon_dot": r"[su]dot|cas\w*|ldadd\w*|swp\w*",
+    "neon_i8mm": r"\w+mmla|(?:us|su|bf)dot|bfcvt\w*",
+}
 
 
-@pytest.fixture
-def listing(tmp_path):
-    """Compiles a kernel and gives its assembly."""
-
-    def compile_(level, name, **options):
-        module, environment = command_for(LEVELS[level])
-        command = compilers.Command(module, (*environment, ("MANYLANE_LISTINGS", str(tmp_path))))
-        compilers.submit(compilers.Job(command, json.dumps([name, options]), len)).result()
-        return next(tmp_path.iterdir()).read_text()
-
-    return compile_
-
-
-def blocks(assembly):
-    return re.split(r"^(?:\S+:|\t(?:j\w+|b|b\.\w+|[ct]bn?z)\t).*$", assembly, flags=re.M)
+def arm_listing(level, name, **options):
+    assembly, levels = listing(level, name, **options), [*LEVELS]
+    for higher in levels[levels.index(level) + 1 :]:
+        assert not count(ADDED[higher], assembly)
+    return assembly
 
 
 @pytest.mark.parametrize(
@@ -34,17 +30,100 @@ def blocks(assembly):
         ("avx2_vnni", Format.BYTES, r"\{vex\}\s+vpdpbusd"),
         ("avx512_vnni", Format.BYTES, "vpdpbusd"),
         ("avx512_bf16", Format.BFLOAT16, "vdpbf16ps"),
-        ("neon", Format.FLOAT32, "fmla"),
-        ("neon", Format.WORDS, "smull2?|smlal2?"),
     ],
 )
-def test_products_compile(level, kind, instruction, listing):
-    rows, vectors, _ = kind.best_tile(LEVELS[level], 4)
-    assembly = listing(level, "sweep.sweep", weights_format=kind.name, rows=rows, vectors=vectors)
-    # Each sum of a whole tile needs one, within one stretch of code without a label or a branch.
-    counts = [len(re.findall(rf"^\t(?:{instruction})\t", part, re.M)) for part in blocks(assembly)]
-    assert max(counts) >= rows * vectors
+def test_products_on_x86(level, kind, instruction):
+    tile = kind.best_tile(LEVELS[level], 4)
+    name, options = kind.kernel(tile)
+    counts = [count(instruction, each) for each in stretches(listing(level, name, **options))]
+    assert max(counts) >= tile.rows * tile.vectors
 
 
-def test_the_tape_compiles_for_arm(listing):
-    assert re.search(r"^\t(ldar|ldaxr)\t", listing("neon", "walk.advance"), re.M)
+BY_LANE = r".*\[\d\]"
+ARM_PRODUCTS = [  # With how many of the instruction a turn of the loop has for each sum.
+    ("neon", Format.FLOAT32, f"fmla\t{BY_LANE}", 4, slice(None)),
+    ("neon", Format.SIGNED_BYTES, "smull\t.*", 2, slice(None)),
+    ("neon_dot", Format.FLOAT32, f"fmla\t{BY_LANE}", 4, slice(1)),
+    ("neon_dot", Format.SIGNED_BYTES, f"sdot\t{BY_LANE}", 4, slice(None)),
+    ("neon_i8mm", Format.FLOAT32, f"fmla\t{BY_LANE}", 4, slice(1)),
+    ("neon_i8mm", Format.PAIRED_BYTES, "smmla\t.*", 4, slice(None)),
+    ("neon_i8mm", Format.PAIRED_BFLOAT16, "bfmmla\t.*", 4, slice(2)),
+]
+
+
+@pytest.mark.parametrize(
+    ("level", "kind", "tile", "instruction", "each"),
+    [
+        pytest.param(level, kind, tile, *rest, id=f"{level} {kind.name} {tile.rows}x{tile.vectors}")
+        for level, kind, *rest, chosen in ARM_PRODUCTS
+        for tile in [*kind.tiles(LEVELS[level])][chosen]
+    ],
+)
+def test_products_on_arm(level, kind, tile, instruction, each):
+    name, options = kind.kernel(tile)
+    loops = inner_loops(assembly := arm_listing(level, name, **options))
+    counts = {loop: len(re.findall(f"^\t{instruction}$", loop, re.M)) for loop in loops}
+    assert max(counts.values()) == each * tile.rows * tile.vectors
+    assert not [loop for loop in loops if counts[loop] and re.search(stack_of(assembly), loop)]
+    if (tile.rows, tile.vectors) == (6, 4) and not kind.is_paired:
+        assert len({*re.findall(r"\bv(\d+)\.", max(loops, key=counts.get))}) == 32
+
+
+WINDOW = {"taps": 3, "stride": 1, "dilation": 1, "narrow": False, "group": 1}
+
+
+@pytest.mark.parametrize(
+    ("level", "name", "options", "instruction", "least"),
+    [
+        ("neon", "attention.attention", {}, "fmla", 56),
+        ("neon", "depthwise.depthwise", {**WINDOW, "integers": False}, "fmla", 12),
+        ("neon", "depthwise.depthwise", {**WINDOW, "integers": True}, "smlal", 12),
+        ("neon", "lookup.lookup", {}, "tbl|tbx", 4),
+        ("neon", "blockwise.multiply", {"bits": 4, "rounded": True}, "smlal2?", 48),
+        ("neon_dot", "blockwise.multiply", {"bits": 4, "rounded": True}, "sdot", 48),
+        ("neon_i8mm", "blockwise.multiply", {"bits": 4, "rounded": True}, "sdot", 48),
+    ],
+)
+def test_other_kernels_on_arm(level, name, options, instruction, least):
+    parts = stretches(assembly := arm_listing(level, name, **options))
+    busy = [each for each in parts if count(instruction, each) >= least]
+    assert busy
+    assert not [each for each in busy if re.search(rf"\t[qd]\d+, .*{stack_of(assembly)}", each)]
+
+
+@pytest.mark.parametrize(
+    ("level", "instructions"),
+    [("neon", "ldar stlr ldaxr stlxr isb"), ("neon_dot", "ldar stlr casal ldaddal isb")],
+)
+def test_the_tape_is_ordered_on_arm(level, instructions):
+    assembly = arm_listing(level, "walk.advance")
+    assert [each for each in instructions.split() if not count(each, assembly)] == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "level"),
+    [
+        (0xFF, 0, "neon"),  # Cortex-A72
+        (0x10119FFF, 0, "neon_dot"),  # Neoverse N1
+        (0x10119EFF, 0x6000, "neon"),  # No atomics: it lacks something of both the others.
+        (0xDFFFFFFF, 0x2000, "neon_dot"),
+        (0xDFFFFFFF, 0x1F201, "neon_i8mm"),  # Neoverse V1
+    ],
+)
+def test_the_auxiliary_vector_gives_the_level(first, second, level):
+    library = mock.Mock(getauxval=mock.Mock(side_effect={16: first, 26: second}.get))
+    with (
+        mock.patch("os.uname", return_value=mock.Mock(machine="aarch64")),
+        mock.patch("ctypes.CDLL", return_value=library),
+        mock.patch("sys.platform", "linux"),
+    ):
+        assert isa._target.__wrapped__("") == LEVELS[level]
+
+
+def test_levels_share_the_kernels_that_they_cannot_differ_in():
+    for level, basic in (("neon_i8mm", "neon"), ("avx512_bf16", "avx512"), ("avx2_vnni", "avx2")):
+        assert find_kernel(LEVELS[level], "copy.copy").target == LEVELS[basic]
+        for name in ("sweep.sweep", "blockwise.multiply", "walk.advance"):
+            assert find_kernel(LEVELS[level], name).target == LEVELS[level]
+    emulated = LEVELS["avx2"]._replace(lanes=16, registers=32)
+    assert find_kernel(emulated, "copy.copy").target == emulated

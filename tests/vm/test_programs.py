@@ -34,6 +34,7 @@ def test_a_new_shape_runs_no_code_of_the_compiler():
             generate(network, 5)
         finally:
             sys.setprofile(None)
+    called.discard("manylane.profiling.spans")  # Each request asks whether there is a tracer.
     packages = {name.split(".")[1] for name in called if name.startswith("manylane.")}
     assert packages == {"runtime", "vm"}
 

@@ -175,7 +175,7 @@ class Memory:
             with self._pool.lock:
                 self._uncount(occupant)
             raise
-        occupant.resident = True
+        self._pool.order(orders.RESTORE, occupant)
         if occupant.is_admitted:
             occupant.moved(True)
 
@@ -191,7 +191,7 @@ class Memory:
         except BaseException:
             with self._pool.lock:
                 self._count(freed)
-                freed.resident = True
+                self._pool.order(orders.RESTORE, freed)
             raise
         freed.moved(False)
         return freed.weights.nbytes

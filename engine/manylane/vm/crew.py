@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+from contextlib import suppress
 
 from manylane.executable.layout import CREW_SIZE, INDEX, LANE_BYTES
 
@@ -29,4 +30,7 @@ class Crew:
 
     def __init__(self, threads: int) -> None:
         memory = mmap.mmap(-1, threads * LANE_BYTES, flags=mmap.MAP_PRIVATE)
+        if mmap.PAGESIZE > 4096:  # A huge page is then 32 or 512 MiB, of which a lane uses little.
+            with suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.lanes = [Lane(memory, index, threads) for index in range(threads)]

@@ -46,3 +46,5 @@ EVICT = 16
 RECALL = 17
 """Leaves a job that is queued for its first slice to Python after all. Says whether it did."""
 CLOSE = 18
+RESTORE = 19
+"""Marks a residence as resident. The mutex makes its weights visible to whoever sees the mark."""

@@ -236,6 +236,8 @@ class Board(Record):
     called: int
     """Workers that are about to look for a job. Each passes the call on if it leaves any."""
     recruitments: int
+    latest_ns: int
+    """The last time that was read under the mutex."""
     last_route: int
     """Each slice gives its jobs a new route, counting down from zero."""
     history: int

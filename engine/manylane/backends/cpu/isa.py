@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import re
@@ -20,7 +21,7 @@ class Target(NamedTuple):
     cpu, features: what LLVM may use, in its words.
     lanes: float32 values in a vector.
     registers: vector registers that a tile may count on.
-    byte_dot: integer products take four bytes a lane (VNNI) and not two 16-bit words.
+    byte_dot: integer products take four bytes a lane, and not two 16-bit words.
     bfloat_dot: there is a dot product of bfloat16 pairs.
     """
 
@@ -39,6 +40,20 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.machine == "x86_64"
 
+    @property
+    def is_neon(self) -> bool:
+        """Arm at its own width, where one lane of a register can multiply a whole vector."""
+        return not self.is_x86 and self.lanes == 4
+
+    def basic(self) -> Target:
+        """The lowest level with these vectors. Those above it add dot products and atomics."""
+        for level in LEVELS.values():
+            vectors = level.machine, level.lanes, level.registers
+            is_below = all(map(self.has, level.features.split()))
+            if is_below and vectors == (self.machine, self.lanes, self.registers):
+                return level
+        return self
+
 
 _AVX2 = "sse4.2 avx2 fma bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
@@ -51,9 +66,15 @@ LEVELS = {
     "avx512_bf16": Target(
         "x86_64", "x86-64-v4", f"{_AVX512} avx512vnni avx512bf16", 16, 32, True, True
     ),
-    "neon": Target("aarch64", "generic", "", 4, 32),
+    "neon": Target("aarch64", "generic", "", 4, 32, True),
+    "neon_dot": Target("aarch64", "generic", "lse dotprod", 4, 32, True),
+    "neon_i8mm": Target("aarch64", "generic", "lse dotprod i8mm bf16", 4, 32, True, True),
 }
 """A CPU gets the last of its machine's levels of which it has all the features."""
+_HWCAP, _HWCAP2 = 16, 26
+_ARM_BITS = {"lse": (_HWCAP, 8), "dotprod": (_HWCAP, 20)}
+_ARM_BITS |= {"i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
+"""Where Linux's auxiliary vector says that every core has a feature."""
 
 
 def current_target() -> Target:
@@ -65,7 +86,8 @@ def current_target() -> Target:
 def _target(requested: str) -> Target:
     if requested not in ("", "128", "256", "512"):
         raise UsageError(f"MANYLANE_VECTOR_BITS is {requested!r}, and can be 128, 256 or 512")
-    machine, flags = os.uname().machine.replace("arm64", "aarch64"), _host_flags()
+    machine = os.uname().machine.replace("arm64", "aarch64")
+    flags = _host_flags(machine)
     levels = [
         level
         for level in LEVELS.values()
@@ -92,10 +114,14 @@ def cache_bytes() -> int:
     return min(int(size.strip("K\n")) << 10, KEPT_BYTES)
 
 
-def _host_flags() -> set[str]:
+def _host_flags(machine: str) -> set[str]:
+    if sys.platform == "linux" and machine == "aarch64":
+        read = ctypes.CDLL(None).getauxval
+        read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+        return {name for name, (word, bit) in _ARM_BITS.items() if read(word) >> bit & 1}
     if sys.platform == "linux":
         with Path("/proc/cpuinfo").open() as lines:
-            flags = next((each for each in lines if each.startswith(("flags", "Features"))), "")
+            flags = next((each for each in lines if each.startswith("flags")), "")
     else:
         from llvmlite import binding  # which takes longer than all the rest of a warm start
 

@@ -90,7 +90,8 @@ def _products(target: Target) -> _Variants:
         for taps, stride, gap in (*windows, ANY_WINDOW):
             window = {"taps": [taps], "stride": [stride], "dilation": [gap], "group": [group]}
             yield from _each("depthwise.depthwise", narrow=[narrow], integers=integers, **window)
-    yield from _each("matrices.windows", staged=[kind.inputs.name for kind in formats])
+    for kind in formats:
+        yield "matrices.windows", {"staged": kind.inputs.name, "paired": kind.is_paired}
     computed = [Format.FLOAT32.best_tile(target, n * target.lanes) for n in PACKED_VECTORS]
     yield from _each("matrices.pack", vectors=[tile.vectors for tile in computed])
     yield from _each("activations.activate", function=ACTIVATIONS)

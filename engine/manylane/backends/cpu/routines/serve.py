@@ -43,6 +43,7 @@ from manylane_workers.rules.orders import (
     MARK,
     RECALL,
     RECRUIT,
+    RESTORE,
     RETIRE,
     REWEIGH,
     RING,
@@ -123,7 +124,7 @@ def _work(board: Board, slot: Slot, has_task: bool, progress: int) -> int:
         elif sleeps and slot.bell.lock:
             acquire_lock(slot.bell.lock, 1)
         _lock(board)
-        now, borrowed = clock_ns(), slot.borrower != 0
+        now, borrowed = _now(board), slot.borrower != 0
         if sleeps:
             slot.bell.rung = False
         if slot.job:
@@ -182,7 +183,7 @@ def _note_stretch(board: Board, slot: Slot, now: int) -> None:
 
 @inline
 def _obey(board: Board, order: int, subject: int, value: int) -> int:
-    job, now = at(subject, NO_JOB), clock_ns()
+    job, now = at(subject, NO_JOB), _now(board)
     if order <= SUBMIT:
         slot = NO_SLOT
         if order != SUBMIT:
@@ -218,6 +219,8 @@ def _obey(board: Board, order: int, subject: int, value: int) -> int:
     elif order == EVICT and not at(subject, NO_RESIDENCE).pins:
         at(subject, NO_RESIDENCE).resident = False
         return 1
+    elif order == RESTORE:
+        at(subject, NO_RESIDENCE).resident = True
     elif order == RECALL and job.state == QUEUED and not job.is_started:
         job.step = 0
         return 1
@@ -232,6 +235,13 @@ def _charge(board: Board, tenant: Tenant, cpu_ns: int) -> bool:
     contested = board.policy.ready_queues > tenant.ready_queues
     charge(board.policy, tenant, cpu_ns, contested)
     return contested and lead(tenant, board.policy.first) > -SLICE_NS * tenant.stride
+
+
+@inline
+def _now(board: Board) -> int:
+    """The ledger tells events apart by their times, and Arm's clock may tick only every 40 ns."""
+    board.latest_ns = max(clock_ns(), board.latest_ns + 1)
+    return board.latest_ns
 
 
 @inline

@@ -245,7 +245,7 @@ def _furthest_behind(host: Ints, from_back: int) -> Ints:
         seat = _seat(host, number)
         claim = atomic_read(seat + CLAIM)
         step = _step(seat)
-        if step[STEP_LAPS] and not seat[STATUS] and step[STEP_NUMBER] < least_number:
+        if step[STEP_LAPS] and step[STEP_NUMBER] < least_number and not atomic_read(seat + STATUS):
             last, least_number = seat, step[STEP_NUMBER]
         item = _next_item(seat, claim, step, from_back)
         if item >= 0:

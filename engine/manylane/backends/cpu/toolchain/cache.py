@@ -2,7 +2,8 @@
 
 An entry is named by a digest of all that went into it: the kernel's source and the source it
 imports, its options and the target. So an upgrade or another level of CPU finds no entry, never a
-wrong one. Entries carry a checksum, so damage cannot be mistaken for code.
+wrong one. Entries carry a checksum, so damage cannot be mistaken for code. A release wheel brings
+all the entries for its platform, which are looked at first.
 """
 
 from __future__ import annotations
@@ -12,12 +13,14 @@ import functools
 import hashlib
 import os
 import re
+import sys
 from pathlib import Path
 
 import platformdirs
 
 from manylane.cache_folder import CacheFolder
 from manylane.errors import ManylaneError
+from manylane.executable.layout import ARRAY_DATA_WORD
 from manylane.limits import MAX_KERNEL_CACHE_BYTES
 from manylane_workers import rules
 
@@ -27,6 +30,10 @@ _SHARED = ("manylane.executable.layout", "manylane.tracing.operations")
 _RULES = rules.__name__
 _IMPORT = re.compile(rf"\nfrom ((?:{_BACKEND}|{_RULES})\.[\w.]+) import".encode())
 _CHECKSUM_BYTES = 32
+_BEYOND_BASIC = {f"{_BACKEND}.vectors.{name}" for name in ("dots", "system")}
+_HOST = f"{sys.platform} {ARRAY_DATA_WORD}"
+"""All that the compiler takes from its own process: the system's numbers, and arrays' layout."""
+SHIPPED = Path(__file__).with_name("shipped")
 
 
 def _read_sources() -> dict[str, bytes]:
@@ -58,7 +65,13 @@ def folder() -> Path:
 
 def entry_name(module: str, request: str) -> str:
     """`request` is the whole question put to the compiler about a kernel in `module`."""
-    return f"{module}-{hashlib.sha256(_sources_digest(module) + request.encode()).hexdigest()[:32]}"
+    digest = hashlib.sha256(_sources_digest(module) + f"{request} {_HOST}".encode())
+    return f"{module}-{digest.hexdigest()[:32]}"
+
+
+def is_basic(module: str) -> bool:
+    """Whether its kernels can use nothing that the levels of one width differ in."""
+    return not _BEYOND_BASIC & _imported_by(module)
 
 
 def check_unchanged(module: str) -> None:
@@ -70,15 +83,27 @@ def check_unchanged(module: str) -> None:
 
 
 def read(name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if body := _checked(name, (SHIPPED / name).read_bytes()):
+            return body
     if file := _entries(folder()).open(name):
         with file, contextlib.suppress(OSError):
-            checksum, body = file.read(_CHECKSUM_BYTES), file.read()
-            return body if checksum == _checksum(name, body) else None
+            return _checked(name, file.read())
     return None
 
 
 def write(name: str, body: bytes) -> None:
-    _entries(folder()).write(name, [_checksum(name, body), body])
+    _entries(folder()).write(name, [sealed(name, body)])
+
+
+def sealed(name: str, body: bytes) -> bytes:
+    """What an entry's file holds."""
+    return _checksum(name, body) + body
+
+
+def _checked(name: str, entry: bytes) -> bytes | None:
+    checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return body if checksum == _checksum(name, body) else None
 
 
 @functools.cache
@@ -97,6 +122,7 @@ def _sources_digest(module: str) -> bytes:
     return hashlib.sha256(b"\0".join(sources)).digest()
 
 
+@functools.cache
 def _imported_by(module: str) -> set[str]:
     found, pending = set[str](), [MODULES[module], f"{__package__}.codegen", *_SHARED]
     while pending:

@@ -33,6 +33,8 @@ _LLVM_OPTIONS = (
     "-unroll-runtime=false",
     "-unroll-allow-partial=false",
     "-enable-nontrivial-unswitch=false",
+    # Arm's tiles have no register to spare for loads that are moved ahead. Its cores reorder.
+    *["-enable-misched=false"] * TARGET.is_neon,
 )
 
 
@@ -54,6 +56,8 @@ def _machine() -> Any:
     """It writes ELF on any system, since only `relocate` reads it. Apple keeps x18 to itself."""
     features = [f"+{each}" for each in TARGET.features.split()]
     features.append("-prefer-256-bit" if TARGET.is_x86 else "+reserve-x18")
+    if TARGET.has("i8mm"):  # Beside `smmla`, Neoverse V2 has no slot for the third part of `ldp`.
+        features.append("+slow-paired-128")
     return binding.Target.from_triple(f"{TARGET.machine}-unknown-linux-gnu").create_target_machine(
         TARGET.cpu, ",".join(features), opt=3, reloc="pic", codemodel="small"
     )

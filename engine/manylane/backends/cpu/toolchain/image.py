@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import mmap
+import os
 import struct
 import sys
 from typing import NamedTuple
@@ -38,8 +39,8 @@ class Image(NamedTuple):
     def map(self) -> int:
         """Gives the address to call.
 
-        The pages are new, so no instruction cache can hold stale lines of them. No object owns
-        them and they are never unmapped, since C code may call them after Python has shut down.
+        No object owns the pages and they are never unmapped, since C code may call them after
+        Python has shut down. So no address is used twice, and no core can have fetched from one.
         """
         code = bytearray(self.code)
         for name, offset in self.imports.items():
@@ -51,6 +52,16 @@ class Image(NamedTuple):
         if start == -1:
             raise MemoryError("there is no room for machine code")
         ctypes.memmove(start, bytes(code), len(code))
+        _show_to_instruction_caches(start, len(code))
         if _C_LIBRARY.mprotect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(ctypes.get_errno(), "this process may not make memory executable")
         return start + self.entry
+
+
+def _show_to_instruction_caches(start: int, length: int) -> None:
+    """Arm fetches instructions past its data cache, from lines that may be of an earlier page."""
+    if os.uname().machine == "aarch64":
+        clear = ctypes.CDLL("libgcc_s.so.1")["__clear_cache"]
+        clear(ctypes.c_void_p(start), ctypes.c_void_p(start + length))
+    elif os.uname().machine == "arm64":
+        _C_LIBRARY.sys_icache_invalidate(ctypes.c_void_p(start), ctypes.c_size_t(length))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
@@ -28,11 +29,12 @@ class Kernel:
 
     def prepare(self) -> Future[None] | None:
         """Maps the code if the cache has it. Otherwise it gives the compilation, under way."""
-        if not self.address and (entry := cache.read(self._entry_name())):
+        if not self.address and (entry := cache.read(self.entry_name)):
             self._map(entry)
-        if self.address:
-            return None
-        return compilers.submit(compilers.Job(command_for(self.target), self.symbol, self._keep))
+        return None if self.address else compilers.submit(self.job(self._keep))
+
+    def job(self, finish: Callable[[bytes], None]) -> compilers.Job:
+        return compilers.Job(command_for(self.target), self.symbol, finish)
 
     def load(self) -> None:
         """Blocks until the kernel has an address."""
@@ -45,12 +47,13 @@ class Kernel:
         self.load()
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(self.address)
 
-    def _entry_name(self) -> str:
+    @property
+    def entry_name(self) -> str:
         return cache.entry_name(self._module, f"{self.symbol}{self.target}")
 
     def _keep(self, entry: bytes) -> None:
         cache.check_unchanged(self._module)
-        cache.write(self._entry_name(), entry)
+        cache.write(self.entry_name, entry)
         self._map(entry)
 
     def _map(self, entry: bytes) -> None:
@@ -67,8 +70,13 @@ _kernels: dict[tuple[Any, ...], Kernel] = {}
 
 def find_kernel(target: Target, name: str, **options: Option) -> Kernel:
     """The process's one `Kernel` of this description. `name` is "module.function"."""
-    key = (target, name, *sorted(options.items()))
+    key = (target := _level_for(target, name), name, *sorted(options.items()))
     return _kernels.get(key) or _kernels.setdefault(key, Kernel(target, name, options))
+
+
+@functools.cache
+def _level_for(target: Target, name: str) -> Target:
+    return target.basic() if cache.is_basic(name.partition(".")[0]) else target
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> None:

@@ -14,6 +14,7 @@ from numba.core import types
 from manylane.backends.cpu.vectors.primitive import (
     I32,
     LANES,
+    TARGET,
     Typed,
     VectorType,
     call,
@@ -100,6 +101,7 @@ sqrt = _intrinsic("sqrt")
 floor = _intrinsic("floor")
 ceil = _intrinsic("ceil")
 round_even = _intrinsic("roundeven")
+_greater_or_nan, _lesser_or_nan = _intrinsic("maximum"), _intrinsic("minimum")
 
 
 @primitive
@@ -134,19 +136,21 @@ where = primitive(_select)
 
 @primitive
 def maximum(code: Any, a: Typed, b: Typed) -> Typed:
-    """Gives `b` where either is NaN, which makes it one instruction."""
+    """Gives `b` where either is NaN, which makes it one instruction on x86."""
     return _select(code, _compare(code, ">", a, b), a, b)
 
 
 @primitive
 def minimum(code: Any, a: Typed, b: Typed) -> Typed:
-    """Gives `b` where either is NaN, which makes it one instruction."""
+    """Gives `b` where either is NaN, which makes it one instruction on x86."""
     return _select(code, _compare(code, "<", a, b), a, b)
 
 
 @primitive
 def clamp(code: Any, x: Typed, low: Typed, high: Typed) -> Typed:
     """A NaN stays a NaN."""
+    if TARGET.is_neon and is_float(x.type):
+        return _lesser_or_nan(code, high, _greater_or_nan(code, low, x))
     return minimum(code, high, maximum(code, low, x))
 
 

@@ -1,6 +1,6 @@
 """Dot products of the values in each 32-bit lane, which are added to that lane of a total.
 
-Each has a portable form, and uses the CPU's instruction where there is one of this width.
+Those of x86 have a portable form too, so that any CPU can check the kernels of any width.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from manylane.backends.cpu.vectors.primitive import (
     shuffle,
 )
 
-_BITS = 32 * LANES
+_BITS, _NEON = 32 * LANES, "llvm.aarch64.neon"
 _INTS = ir.VectorType(I32, LANES)
 _PAIRS = {
     128: ("sse4.2", "ssse3.pmadd.ub.sw.128"),
@@ -99,6 +99,14 @@ def pair_sums(code: Any, unsigned: Typed, signed: Typed) -> Typed:
 
 
 @primitive
+def quad_sums(code: Any, words: Typed) -> Typed:
+    """Each four int16 as one int32. Neighbours must add up within 16 bits. Arm alone has it."""
+    halves = [shuffle(code, words.ir, words.ir, range(at, at + 8)) for at in (0, 8)]
+    pairs = call(code, f"{_NEON}.addp.v8i16", halves[0].type, *halves)
+    return Typed(VectorType(types.int32), call(code, f"{_NEON}.saddlp.v4i32.v8i16", _INTS, pairs))
+
+
+@primitive
 def dot_bfloats(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
     """total + the two products in each lane, of int32 vectors that hold bfloat16 pairs."""
     floats, result = total.ir.type, total.ir
@@ -110,6 +118,35 @@ def dot_bfloats(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
         x, y = (code.bitcast(widen(each.ir, _INTS([operand] * LANES)), floats) for each in (a, b))
         result = code.fadd(result, code.fmul(x, y))
     return Typed(total.type, result)
+
+
+@primitive
+def dot_signed_bytes(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
+    """total + the four products in each lane, of vectors that hold int8 quads. Arm alone has it."""
+    if TARGET.has("dotprod"):
+        quads = _irs((_as(code, b, types.int8), _as(code, a, types.int8)))
+        return Typed(total.type, call(code, f"{_NEON}.sdot.v4i32.v16i8", _INTS, total.ir, *quads))
+    result, pairs = total.ir, _irs((_as(code, a, types.int16), _as(code, b, types.int16)))
+    eight_bytes, words = (llvm_type(VectorType(each, 8)) for each in (types.int8, types.int16))
+    for first in (0, 1):  # Two products may pass 16 bits, so each pair is widened as it is added.
+        halves = [code.bitcast(shuffle(code, x, x, range(first, 8, 2)), eight_bytes) for x in pairs]
+        products = call(code, f"{_NEON}.smull.v8i16", words, *halves)
+        result = code.add(result, call(code, f"{_NEON}.saddlp.v4i32.v8i16", _INTS, products))
+    return Typed(total.type, result)
+
+
+@primitive
+def square_of_bytes(code: Any, rows: Typed, columns: Typed, total: Typed) -> Typed:
+    """total + the 2 by 2 product of two rows and two columns, each of which is eight int8."""
+    operands = _irs((_as(code, rows, types.int8), _as(code, columns, types.int8)))
+    return Typed(total.type, call(code, f"{_NEON}.smmla.v4i32.v16i8", _INTS, total.ir, *operands))
+
+
+@primitive
+def square_of_bfloats(code: Any, rows: Typed, columns: Typed, total: Typed) -> Typed:
+    """The same, of four bfloat16 each."""
+    operands = [code.bitcast(each.ir, ir.VectorType(_Bfloat(), 8)) for each in (rows, columns)]
+    return Typed(total.type, call(code, f"{_NEON}.bfmmla", total.ir.type, total.ir, *operands))
 
 
 def _as(code: Any, vector: Typed, element: Any) -> Typed:
@@ -131,4 +168,5 @@ def _portable_dot(code: Any, a: Typed, b: Typed, total: Typed) -> Typed:
 
 
 DOTS = {each.__name__: each for each in (dot_bfloats, dot_bytes, dot_small_bytes, dot_words)}
+DOTS |= {each.__name__: each for each in (dot_signed_bytes, square_of_bfloats, square_of_bytes)}
 DOTS["dot_floats"] = fma

@@ -6,8 +6,9 @@ from typing import Any
 
 from numba.core import types
 
-from manylane.backends.cpu.vectors.arithmetic import maximum, minimum
+from manylane.backends.cpu.vectors.arithmetic import maximum, minimum, round_even
 from manylane.backends.cpu.vectors.primitive import (
+    TARGET,
     Typed,
     VectorType,
     call,
@@ -23,6 +24,9 @@ from manylane.backends.cpu.vectors.primitive import (
 def nearest_int(code: Any, x: Typed) -> Typed:
     """Rounds to int32, halves to even. What is out of range gives any value."""
     kind = VectorType(types.int32, x.type.lanes)
+    if TARGET.is_neon:  # Both together are one `fcvtns`.
+        name = f"llvm.fptosi.sat.{suffix(kind)}.{suffix(x.type)}"
+        return Typed(kind, call(code, name, llvm_type(kind), round_even(code, x).ir))
     name = f"llvm.lrint.{suffix(kind)}.{suffix(x.type)}"
     return Typed(kind, call(code, name, llvm_type(kind), x.ir))
 
@@ -36,7 +40,7 @@ def join(code: Any, a: Typed, b: Typed) -> Typed:
 
 @primitive
 def saturate(code: Any, x: Typed, dtype: Typed) -> Typed:
-    """Signed integers as a narrower `dtype`, clamped to its range: one of x86's packs."""
+    """Signed integers as a narrower `dtype`, clamped to its range: one instruction."""
     element = dtype.type.instance_type
     low, high = (
         Typed(types.int64, llvm_type(types.int64)(v)) for v in (element.minval, element.maxval)

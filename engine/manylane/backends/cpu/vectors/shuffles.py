@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
+from manylane.backends.cpu.vectors.memory import load
 from manylane.backends.cpu.vectors.primitive import (
     BYTE,
     I32,
@@ -53,6 +54,49 @@ def rearranger(order: Sequence[int]) -> Any:
     return primitive(rearranged)
 
 
+def zipper(unit: int) -> Any:
+    """Makes `zipped(a, b)`: two vectors, in which `a` and `b` take turns by so many lanes."""
+    order = [
+        side + first + at
+        for first in range(0, LANES, unit)
+        for side in (0, LANES)
+        for at in range(unit)
+    ]
+
+    def zipped(code: Any, a: Typed, b: Typed) -> Typed:
+        halves = [shuffle(code, a.ir, b.ir, order[at : at + LANES]) for at in (0, LANES)]
+        return Typed(types.UniTuple(a.type, 2), cgutils.pack_array(code, halves))
+
+    return primitive(zipped)
+
+
+@primitive
+def held(code: Any, x: Typed) -> Typed:
+    """On Arm, keeps a vector or a pointer in one register, where LLVM would take it apart."""
+    if not TARGET.is_neon:
+        return x
+    register = "w" if isinstance(x.type, VectorType) else "r"
+    nothing = ir.InlineAsm(ir.FunctionType(x.ir.type, [x.ir.type]), "", f"={register},0")
+    return Typed(x.type, code.call(nothing, [x.ir], attrs=["readnone", "nounwind"]))
+
+
+@primitive
+def four_at(code: Any, pointer: Typed) -> Typed:
+    """Four values to `broadcast`. Arm loads them as one, and x86 leaves them in memory."""
+    return held(code, load(code, pointer)) if TARGET.is_neon else pointer
+
+
+@primitive
+def broadcast(code: Any, four: Typed, index: Typed) -> Typed:
+    """One of them in every lane. On Arm it costs nothing: what multiplies by it names the lane."""
+    kind, at = VectorType(four.type.element), coerce(code, index, types.int64)
+    if TARGET.is_neon:
+        value = code.extract_element(four.ir, at)
+    else:
+        value = code.load(code.gep(four.ir, [at]), align=1)
+    return Typed(kind, coerce(code, Typed(kind.element, value), kind))
+
+
 @primitive
 def pick(code: Any, pointer: Typed, offsets: Typed) -> Typed:
     """The elements at LANES `offsets`, read one by one: few CPUs gather faster than that."""
@@ -77,6 +121,20 @@ def shuffle_bytes(code: Any, row: Typed, indices: Typed) -> Typed:
         index = code.and_(code.extract_element(indices.ir, lane), BYTE(15))
         result = code.insert_element(result, code.extract_element(entries, index), lane)
     return Typed(indices.type, code.select(code.icmp_signed("<", indices.ir, zeros), zeros, result))
+
+
+@primitive
+def look_up_bytes(code: Any, table: Typed, indices: Typed) -> Typed:
+    """For each of 16 bytes, its entry in a table of 256. Arm looks into four registers at once."""
+    vector = result = indices.ir.type(None)
+    rows = code.bitcast(table.ir, vector.type.as_pointer())
+    for first in range(0, 16, 4):
+        quarter = [code.load(code.gep(rows, [I32(first + row)]), align=1) for row in range(4)]
+        within = code.xor(indices.ir, vector.type([16 * first] * 16))
+        name, others = ("tbx4", [result]) if first else ("tbl4", [])
+        name = f"llvm.aarch64.neon.{name}.v16i8"
+        result = call(code, name, vector.type, *others, *quarter, within)
+    return Typed(indices.type, result)
 
 
 def _rows(code: Any, start: Typed, stride: Typed, parts: int, count: int) -> list[Any]:

@@ -71,6 +71,8 @@ read_pipe, write_pipe = _c_function("read"), _c_function("write")
 def spin(code: Any) -> None:
     if TARGET.is_x86:
         call(code, "llvm.x86.sse2.pause", _VOID)
+    else:  # Arm's `yield` does nothing on a core of one thread, and this waits about as long.
+        call(code, "llvm.aarch64.isb", _VOID, I32(15))
 
 
 @primitive

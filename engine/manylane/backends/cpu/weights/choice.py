@@ -15,6 +15,10 @@ WIDENED_FROM_BYTES = 16 << 10
 
 def formats_of(target: Target) -> list[Format]:
     """All that `choose_format` may give."""
+    if target.is_neon and target.has("i8mm"):
+        return [Format.FLOAT32, Format.PAIRED_BFLOAT16, Format.PAIRED_BYTES]
+    if target.is_neon:
+        return [Format.FLOAT32, Format.SIGNED_BYTES]
     formats = [Format.FLOAT32, Format.WORDS, Format.OFFSET]
     formats += [Format.BFLOAT16] * target.bfloat_dot
     if target.byte_dot:
@@ -25,6 +29,9 @@ def formats_of(target: Target) -> list[Format]:
 @derivation
 def choose_format(weights: Array, target: Target, bfloat16: bool) -> Format:
     """For [groups, segments, run, columns] of float32, or of integers less their zero point."""
+    if target.is_neon:
+        floats, *narrower, integers = formats_of(target)
+        return integers if weights.dtype.kind != "f" else narrower[0] if bfloat16 else floats
     # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
     is_even, is_large = weights.shape[2] % 2 == 0, weights.size >= WIDENED_FROM_BYTES
     if weights.dtype.kind == "f":
@@ -36,6 +43,10 @@ def choose_format(weights: Array, target: Target, bfloat16: bool) -> Format:
     if target.is_x86 and _pairs_are_small(weights):
         return Format.SMALL_BYTES
     return Format.WIDENED if is_large else Format.WORDS
+
+
+def lanewise_format(target: Target, integers: bool) -> Format:
+    return Format.LANEWISE_WORDS if integers and target.is_neon else Format.LANEWISE
 
 
 @derivation

@@ -2,7 +2,7 @@
 
 Weights are packed in *panels*: a few header rows, then the weights of one tile's columns, step by
 step along the depth. A *step* is 32 bits of an input row: one float32, two 16-bit values or four
-bytes, by the format.
+bytes, by the format. For Arm's matrix instructions, which multiply two rows at once, it is 64.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ BIAS, SLOPE, SCALE, SUMS, OFFSET = range(5)
 # Rows, vectors, and the share of the peak rate that such a tile gets: with 32 registers, and 16.
 _ROOMY = (6, 4, 1.0), (8, 3, 0.98), (8, 2, 0.95), (8, 1, 0.75)
 _ODD = ((5, 5, 0.97),)
+# To multiply by lane, each row needs a register too.
+_BY_LANE = (6, 4, 1.0), (7, 3, 0.98), (8, 2, 0.95), (8, 1, 0.75)
+_WITHOUT_SDOT = (4, 4, 1.0), (6, 2, 0.95), (8, 1, 0.85)
 _TIGHT = (6, 2, 1.0), (4, 3, 0.97), (8, 1, 0.75)
 _WIDENING = (6, 2, 1.0), (8, 1, 0.75)
 
@@ -50,8 +53,15 @@ class Format(Enum):
     """Words, from weights of half the size."""
     OFFSET = np.int16, np.int8, 5, "dot_words", _WIDENING
     """The same, plus an offset for each column."""
+    SIGNED_BYTES = np.int8, np.int8, 5, "dot_signed_bytes"
+    """For Arm. A column's offset is applied to the total of each row."""
+    PAIRED_BYTES = np.int8, np.int8, 5, "square_of_bytes"
+    PAIRED_BFLOAT16 = np.uint16, bfloat16, 2, "square_of_bfloats"
+    """These two take rows in pairs, whose steps take turns in memory."""
     LANEWISE = np.float32, np.float32, 3, "dot_floats"
     """Depthwise, of floats or of bytes."""
+    LANEWISE_WORDS = np.int32, np.int16, 3, "dot_words"
+    """Depthwise, of bytes on Arm."""
 
     def __init__(
         self,
@@ -63,15 +73,20 @@ class Format(Enum):
     ) -> None:
         self.inputs, self.weights = np.dtype(inputs), np.dtype(weights)
         self.header_rows, self.dot, self._tight = header_rows, dot, tight
-        self.step = 4 // self.inputs.itemsize
+        self.is_paired, self.takes_totals = dot.startswith("square"), inputs is np.int8
+        self.step = (8 if self.is_paired else 4) // self.inputs.itemsize
         self.step_bytes = self.step * self.weights.itemsize  # of one column
         self.is_integer, self.has_offsets = self.weights.kind == "i", header_rows > OFFSET
 
     def tiles(self, target: Target) -> dict[Tile, float]:
         """With the share of the peak rate that each gets."""
-        listed: tuple[tuple[int, int, float], ...]
-        listed = self._tight if target.registers == 16 else _ROOMY
-        listed += _ODD if listed is _ROOMY and self is Format.FLOAT32 else ()
+        listed: tuple[tuple[int, int, float], ...] = _ROOMY
+        if target.registers == 16:
+            listed = self._tight
+        elif target.is_neon and not self.is_paired:
+            listed = _WITHOUT_SDOT if self.is_integer and not target.has("dotprod") else _BY_LANE
+        if target.registers == 32 and self is Format.FLOAT32:
+            listed += _ODD
         return {Tile(rows, n, n * target.lanes): share for rows, n, share in listed}
 
     def best_tile(self, target: Target, columns: int) -> Tile:

@@ -51,10 +51,11 @@ class Panels(NamedTuple):
     def pack(self, weights: Array, header: Mapping[int, Array]) -> Array:
         """Of [groups, segments, run, columns], with header rows of [groups, columns] or less."""
         groups, kind, width = len(weights), self.kind, self.tile.columns
-        if kind.has_offsets:
+        if kind.has_offsets and weights.dtype != np.int8:
             offsets = weights.min((1, 2)) + 128
             weights = weights - offsets[:, None, None]
-            header = {**header, OFFSET: np.repeat(offsets, 2, axis=-1).view(np.int32)}
+            twice = np.repeat(offsets, 2, axis=-1).view(np.int32)
+            header = {**header, OFFSET: offsets.astype(np.int32) if kind.takes_totals else twice}
         packed = np.zeros((groups, self.count, self.panel_bytes), np.uint8)
         header_bytes = 4 * kind.header_rows * width
         rows = packed[..., :header_bytes].reshape(groups, self.count, kind.header_rows, -1)
@@ -109,7 +110,7 @@ def divide(
         # With fewer than four tiles to a panel, memory cannot deliver the weights in time.
         (fewest, maximum(_CYCLES_PER_ITEM / (fewest * row_cycles), 4 * tile.rows)),
     )
-    row_bytes = 4 * depth * (staged or 1) + 16
+    row_bytes = (8 if panels.kind.is_paired else 4 * (staged or 1)) * depth + 16
     most_rows = minimum(most_rows, maximum(_CACHED_ROW_BYTES / row_bytes, 4 * tile.rows))
     even_rows = ceil_div(rows, ceil_div(rows, math.floor(most_rows)))
     block_rows = minimum(rows, ceil_div(even_rows, tile.rows) * tile.rows)

@@ -44,9 +44,10 @@ class Windowed(Weighted):
             weights = np.moveaxis(weights, 1, -1)
         kind, rows = choose_format(weights, self.target, settings.bfloat16), header(linear, groups)
         if kind.is_integer:
-            zero = 1 if linear.input_scale else self.levels.zero
+            zero = 1 if linear.input_scale else self.levels.zero - 128 * (kind.inputs == np.int8)
             rows[SUMS] = -zero * weights.sum((1, 2), dtype=np.int32)
-        self.kernel = self.use("matrices.windows", staged=kind.inputs.name)
+        self.kernel = self.use("matrices.windows", staged=kind.inputs.name, paired=kind.is_paired)
+        self.totals = kind.takes_totals and weights.dtype != np.int8
         self.panels, self.packed = keep_panels(self, kind, weights, rows)
 
     def emit(
@@ -70,10 +71,11 @@ class Windowed(Weighted):
         height, width = blocks_of(height, width, pixels, self.by_rows)
         apart = width.dilation > 1 or width.stride > width.taps
         width = width._replace(unfolded=has_gaps(width) if self.taps_apart else apart)
-        tables = 16 * height.block * width.block + 8 * shape.segments + 1024
+        paired = 8 * shape.segments * shape.steps * self.panels.kind.is_paired
+        tables = (20 + paired) * (height.block * width.block + 1) + 8 * shape.segments + 1024
         check_scratch(4 * depth.taps * channels * extent(height) * extent(width) + tables)
         step = WindowsStep(
             x, self.packed, residual, y, depth, height, width, self.groups, channels,
-            self.panels.nbytes, shape, self.ending, self.levels, rescaling,
+            self.panels.nbytes, shape, self.ending, self.levels, rescaling, self.totals,
         )  # fmt: skip
         tape.emit(self.kernel, planes * height.blocks * width.blocks * shape.panel_blocks, step)

@@ -18,7 +18,8 @@ from manylane.backends.cpu.ops.products.records import (
     Rescaling,
 )
 from manylane.backends.cpu.ops.products.weighted import Weighted, header
-from manylane.backends.cpu.weights.formats import SLOPE, Format, Tile
+from manylane.backends.cpu.weights.choice import lanewise_format
+from manylane.backends.cpu.weights.formats import SLOPE, Tile
 from manylane.backends.cpu.weights.panels import lay_out
 from manylane.backends.cpu.workload import Settings
 from manylane.backends.native.operands import Operand
@@ -52,7 +53,8 @@ class Depthwise(Weighted):
             order = np.concatenate([order[: self.channels // lanes * lanes], order[-lanes:]])
         weights = np.moveaxis(linear.weights, 1, -1).reshape(self.channels, -1)[order].T
         rows = {row: values[:, order] for row, values in header(linear).items()}
-        panels = lay_out(Format.LANEWISE, Tile(1, 1, lanes), None, weights[None].shape)
+        kind = lanewise_format(self.target, linear.scale is not None)
+        panels = lay_out(kind, Tile(1, 1, lanes), None, weights[None].shape)
         self.packed = self.keep(panels.pack(weights[None, None], rows))
         self.slopes = self.keep(header(linear)[SLOPE].copy()) if self.ending.activation else None
         taps, pads = self.kernel_shape[-1], self.attributes["pads"] or (0, 0)

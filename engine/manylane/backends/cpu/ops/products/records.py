@@ -15,6 +15,10 @@ NARROW_GROUPS = (2, 4, 8)
 """Groups of so many channels and as many filters are computed side by side in one vector."""
 
 
+FACTOR, ZERO, TOTAL, ROW_WORDS = range(4)
+"""What may come with a row of integers: a float32 scale, its zero point, and the sum of them."""
+
+
 class Ending(NamedTuple):
     """What becomes of sums within two bounds: float32, perhaps activated, or bytes of any sign.
 
@@ -163,6 +167,8 @@ class MultiplyStep(NamedTuple):
 
 
 class WindowsStep(NamedTuple):
+    """With `totals`, the weights have offsets, which need the total of each window."""
+
     x: Pointer
     weights: Pointer
     residual: Floats
@@ -177,6 +183,7 @@ class WindowsStep(NamedTuple):
     ending: Ending
     levels: Levels
     rescaling: Rescaling
+    totals: int
 
 
 class PackStep(NamedTuple):

@@ -16,13 +16,15 @@ from manylane.backends.cpu.ops.attention.kernels.scoring import (
     sink_of,
 )
 from manylane.backends.cpu.ops.attention.records import AttentionStep, Strides
-from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
+from manylane.backends.cpu.ops.products.kernels.counts import by_count, even_parts
+from manylane.backends.cpu.ops.products.kernels.registers import accumulator
 from manylane.backends.cpu.vectors import (
     LANES,
     TARGET,
     Floats,
     Vector,
     address,
+    fma,
     inline,
     kernel,
     load,
@@ -38,13 +40,14 @@ from manylane.backends.cpu.vectors import (
     where,
 )
 from manylane.backends.cpu.vectors.elementary import LOG2_E, exp2_negative
+from manylane.backends.cpu.vectors.shuffles import broadcast, four_at
 from manylane.backends.cpu.weights.formats import Format
 
 ROWS, VECTORS = 6 if TARGET.registers == 16 else 8, 2
 QUERIES, SIZE = VECTORS * LANES, ROWS * VECTORS
 HIDDEN, FAINT = -3e38, -1e30
 """A key with a mask below the first has no weight, beside one with a mask above the second."""
-_accumulate = accumulator(Format.FLOAT32, VECTORS)
+_accumulate, _BY_LANE = accumulator(Format.FLOAT32, VECTORS), TARGET.is_neon
 
 
 @kernel
@@ -178,7 +181,15 @@ def _tile(
     for i in range(rows * VECTORS):
         sums[i] = load(y + i * LANES) if add else splat(np.float32(0))
     weights = typed(panel, np.uint8)
-    _accumulate(sums, rows, starts, stride, depth, weights, weights, None)
+    if _BY_LANE and row_stride == 1 and rows % LANES == 0:
+        for k in range(depth):
+            for first in range(0, rows & -LANES, LANES):
+                four = four_at(x + k * stride + first)
+                for at in range(first * VECTORS, (first + LANES) * VECTORS):
+                    queries = load(panel + k * QUERIES + at % VECTORS * LANES)
+                    sums[at] = fma(broadcast(four, at // VECTORS - first), queries, sums[at])
+    else:
+        _accumulate(sums, rows, starts, stride, depth, weights, weights, None)
     for i in range(rows * VECTORS):
         store(y + i * LANES, sums[i])
 

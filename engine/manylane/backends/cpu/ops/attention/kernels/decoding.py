@@ -15,7 +15,7 @@ from manylane.backends.cpu.ops.attention.kernels.scoring import (
     sink_of,
 )
 from manylane.backends.cpu.ops.attention.records import AttentionStep, Sizes, Strides
-from manylane.backends.cpu.ops.products.kernels.registers import by_count
+from manylane.backends.cpu.ops.products.kernels.counts import by_count
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,

@@ -1,21 +1,19 @@
 """Products with block weights, whose codes are unpacked in registers. `records` has the layouts."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.blocks.kernels.summing import COLUMNS, adder, is_centred, sums_for
 from manylane.backends.cpu.ops.blocks.records import HALF_GROUP, BlocksStep, Groups
-from manylane.backends.cpu.ops.products.kernels.registers import by_count, even_parts
+from manylane.backends.cpu.ops.products.kernels.counts import by_count, even_parts
 from manylane.backends.cpu.vectors import (
     LANES,
-    TARGET,
     Floats,
     Ints,
     Pointer,
     Vector,
     address,
-    convert,
     copy_bytes,
     fma,
     inline,
@@ -28,45 +26,18 @@ from manylane.backends.cpu.vectors import (
     store,
     typed,
 )
-from manylane.backends.cpu.vectors.dots import dot_bytes, dot_words, pair_sums
 from manylane.backends.cpu.vectors.entry import Entry, call_routine, member
 from manylane.executable.layout import BACKWARDS, PARTY_SIZE
 
-ROWS, COLUMNS, VECTOR_BYTES = 4 if TARGET.registers == 16 else 6, 2 * LANES, 4 * LANES
-SIZE = 2 * ROWS
+VECTOR_BYTES, SIZE = 4 * LANES, 12
 _PLACES_BYTES = 4096
 """Of the scratch memory. After it come the staged rows of a party, one after another."""
 
 
-class _Sums(NamedTuple):
-    """How the products of one group are summed: at first, with one more, and as floats."""
-
-    none: Callable[[], Vector]
-    add: Callable[[Vector, Vector, Vector], Vector]
-    total: Callable[[Vector], Vector]
-
-
-_FLOATS = _Sums(
-    lambda: splat(np.float32(0)),
-    lambda codes, x, sums: fma(convert(codes, np.float32), reinterpret(x, np.float32), sums),
-    lambda sums: sums,
-)
-_INTEGERS = _Sums(
-    lambda: splat(np.int32(0)),
-    lambda codes, x, sums: dot_bytes(codes, x, sums),
-    lambda sums: convert(sums, np.float32),
-)
-# Sixteen products of four bits and a byte fit in 16 bits, so they are widened once for a group.
-_SHORTS = _Sums(
-    lambda: reinterpret(splat(np.int32(0)), np.int16),
-    lambda codes, x, sums: sums + pair_sums(codes, x),
-    lambda sums: convert(dot_words(sums, splat(np.int32(0x10001)), splat(np.int32(0))), np.float32),
-)
-
-
 def multiply(bits: int, rounded: bool) -> Entry:
     """An item is a block of staged rows, which are bytes if `rounded`, times a range of panels."""
-    run_tile = by_count(_tile(bits, rounded), ROWS)
+    most = sums_for(bits, rounded).rows
+    run_tile = by_count(_tile(bits, rounded), most)
 
     @kernel
     def run(item: int, party: Ints, scratch: Pointer, p: BlocksStep) -> None:
@@ -85,7 +56,7 @@ def multiply(bits: int, rounded: bool) -> Entry:
                 x = scratch + _PLACES_BYTES
                 copy_bytes(x + rows * stride, own.x, count * stride)
             rows += count
-        tiles, height, taller = even_parts(rows, ROWS)
+        tiles, height, taller = even_parts(rows, most)
         panel_bytes = 2 * VECTOR_BYTES + groups.number * groups.packed_bytes
         results = typed(local(splat(np.float32(0)), SIZE), np.float32)
         # Each tile fetches its share of the next panel, so that weights come from memory early.
@@ -104,23 +75,9 @@ def multiply(bits: int, rounded: bool) -> Entry:
 
 
 def _tile(bits: int, rounded: bool) -> Any:
-    kind = _INTEGERS if TARGET.byte_dot or bits == 8 else _SHORTS
-    no_sums, add, total = map(inline, kind if rounded else _FLOATS)
-    # A lane of x is four bytes or one float, and a word of codes has so many `parts` to match.
-    parts, mask = (8 if rounded else 32) // bits, (1 << bits) - 1
-    mask, words = mask * 0x01010101 if rounded else mask, HALF_GROUP * bits // 32
-
-    @inline
-    def half(rows: int, sums: Any, x: Pointer, stride: int, codes: Pointer) -> None:
-        for word in range(words):
-            left = load(typed(codes, np.int32) + word * COLUMNS)
-            right = load(typed(codes, np.int32) + word * COLUMNS + LANES)
-            for part in range(parts):
-                ours, theirs = left >> part * bits & mask, right >> part * bits & mask
-                for i in range(rows):
-                    values = splat(typed(x + i * stride, np.int32)[word * parts + part])
-                    sums[2 * i] = add(ours, values, sums[2 * i])
-                    sums[2 * i + 1] = add(theirs, values, sums[2 * i + 1])
+    kind, half = sums_for(bits, rounded), adder(bits, rounded)
+    no_sums, total, centred = inline(kind.none), inline(kind.total), is_centred(bits, rounded)
+    x_bytes, code_bytes = HALF_GROUP * (1 if rounded else 4), HALF_GROUP * bits // 8 * COLUMNS
 
     @inline
     def tile(
@@ -136,23 +93,25 @@ def _tile(bits: int, rounded: bool) -> Any:
             for at in range(2 * rows):
                 sums[at] = no_sums()
             half(rows, sums, x, stride, codes)
-            rest = codes + 2 * words * VECTOR_BYTES
+            rest = codes + code_bytes
             if groups.length > HALF_GROUP:
-                half(rows, sums, x + 4 * words * parts, stride, rest)
-                rest += 2 * words * VECTOR_BYTES
+                half(rows, sums, x + x_bytes, stride, rest)
+                rest += code_bytes
             x, codes, ahead = x + groups.staged_bytes, codes + groups.packed_bytes, ahead + pace
             scales = _two_vectors(rest, groups.is_narrow)
             if groups.has_zeros:
                 zeros = _two_vectors(rest + (2 - groups.is_narrow) * VECTOR_BYTES, groups.is_narrow)
                 for at in range(2 * rows):
                     worth = typed(x + at // 2 * stride, np.float32) - 2
-                    centred = fma(total(sums[at]), worth[0], zeros[at % 2] * worth[1])
-                    store(y + at * LANES, fma(centred, scales[at % 2], load(y + at * LANES)))
+                    zero = zeros[at % 2] - 1.0 if centred else zeros[at % 2]
+                    real = fma(total(sums[at]), worth[0], zero * worth[1])
+                    store(y + at * LANES, fma(real, scales[at % 2], load(y + at * LANES)))
             else:
                 for at in range(2 * rows):
                     worth = typed(x + at // 2 * stride, np.float32) - 2
-                    centred = fma(total(sums[at]), worth[0], worth[1])
-                    store(y + at * LANES, fma(centred, scales[at % 2], load(y + at * LANES)))
+                    real = total(sums[at])
+                    real = real * worth[0] if centred else fma(real, worth[0], worth[1])
+                    store(y + at * LANES, fma(real, scales[at % 2], load(y + at * LANES)))
 
     return tile
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from manylane.backends.cpu.ops.computed.records import FEW, Sizes, ThinStep
+from manylane.backends.cpu.ops.products.kernels.counts import by_count
 from manylane.backends.cpu.ops.products.kernels.matrices import matrix_at
-from manylane.backends.cpu.ops.products.kernels.registers import by_count
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,

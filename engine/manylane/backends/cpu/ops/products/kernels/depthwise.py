@@ -1,13 +1,14 @@
 """Depthwise convolution, channels last, a few neighbours in a row at a time.
 
-Bytes are multiplied in float32 lanes too. Their products and sums are whole numbers below 2**24,
-so the arithmetic is exactly that of integers, and x86 has no quicker way to go lane by lane.
+Arm multiplies bytes as 16-bit words. x86 has no quicker way to go lane by lane than in float32,
+where their products and sums are whole numbers below 2**24, and so exactly those of integers.
 """
 
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.kernels.counts import by_count, even_parts
 from manylane.backends.cpu.ops.products.kernels.finishing import (
     activate_pixels,
     copy_few,
@@ -15,11 +16,11 @@ from manylane.backends.cpu.ops.products.kernels.finishing import (
     write_bytes,
     write_floats,
 )
-from manylane.backends.cpu.ops.products.kernels.registers import by_count, even_parts
 from manylane.backends.cpu.ops.products.kernels.staging import block_of, taps_that_reach, zero_point
 from manylane.backends.cpu.ops.products.records import Axis, DepthwiseStep, Levels
 from manylane.backends.cpu.vectors import (
     LANES,
+    TARGET,
     Floats,
     Pointer,
     Vector,
@@ -54,16 +55,18 @@ def depthwise(
     reads all the channels of its `group`, and has a vector of weights for each at each tap.
     """
     source_type = np.uint8 if integers else np.float32
+    in_words = integers and TARGET.is_neon
+    widen = _words if in_words else real_bytes if integers else inline(lambda x, _: x)
 
     @inline
     def read(place: Any, channels: int, levels: Levels) -> Vector:
-        value = load(place, channels) if narrow else load(place)
-        return real_bytes(value, levels) if integers else convert(value, np.float32)
+        return widen(load(place, channels) if narrow else load(place), levels)
 
-    add_tap, tap_floats = _adder(group, group), group * LANES
+    add_tap = _add_words if in_words else _adder(group, group)
+    tap_floats = LANES // 2 if in_words else group * LANES
     methods = read, add_tap, tap_floats
     add_row = _shared_row(*methods, taps, stride, dilation) if taps else _any_row(*methods)
-    run_pixels = by_count(_pixels(add_row, tap_floats, narrow, integers), PIXELS)
+    run_pixels = by_count(_pixels(add_row, tap_floats, narrow, integers, in_words), PIXELS)
 
     @kernel
     def run(item: int, p: DepthwiseStep) -> None:
@@ -103,6 +106,16 @@ def _taps_inside(axis: Axis, output: int, pitch: int) -> tuple[int, Taps]:
     """Where a window starts, and which of its taps are not in the padding."""
     start, (first, end) = output * axis.stride - axis.before, taps_that_reach(axis, (output, 1))
     return start, (first, end, axis.taps, pitch * axis.dilation)
+
+
+@inline
+def _words(x: Vector, levels: Levels) -> Vector:
+    return (convert(x, np.int16) ^ levels.flip) - levels.zero
+
+
+@inline
+def _add_words(total: Vector, value: Vector, weights: Floats) -> Vector:
+    return total + convert(value, np.int32) * convert(load(typed(weights, np.int16)), np.int32)
 
 
 def _adder(group: int, members: int) -> Any:
@@ -161,7 +174,9 @@ def _any_row(read: Any, add: Any, tap_floats: int) -> Any:
     return add_row
 
 
-def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
+def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool, in_words: bool) -> Any:
+    sum_type = np.int32 if in_words else np.float32
+
     @inline
     def pixels(
         count: int,
@@ -177,12 +192,13 @@ def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
         (x, y), ((front, back, deep, layer_step), (first, end, tall, row_step)) = places, taps
         scale, levels, itemsize, low, high, fetches = factors
         zero = splat(np.float32(0))
-        sums, spare = local(zero, PIXELS), typed(local(zero, 1), np.uint8)
+        totals, sums = local(splat(sum_type(0)), PIXELS), local(zero, PIXELS)
+        spare = typed(local(zero, 1), np.uint8)
         for vector in range(0, channels, LANES):
             channel = 0 if narrow else min(vector, channels - LANES)
             bias = load(panel + BIAS * LANES)
             for pixel in range(count):
-                sums[pixel] = zero if integers else bias
+                totals[pixel] = convert(zero if integers else bias, sum_type)
             for pixel in range(count if fetches else 0):
                 prefetch(x + (end * row_step + pixel * width.stride * channels + channel))
                 prefetch(y + itemsize * ((pixel + PIXELS) * channels + channel))
@@ -190,9 +206,11 @@ def _pixels(add_row: Any, tap_floats: int, narrow: bool, integers: bool) -> Any:
                 for row in range(first, end):
                     weights = panel + (HEADER + (layer * tall + row) * width.taps * tap_floats)
                     source = x + (layer * layer_step + row * row_step + channel)
-                    add_row(sums, count, source, left, width, (weights, channels, levels))
-            for pixel in range(count if integers else 0):
-                sums[pixel] = fma(sums[pixel], load(panel + SCALE * LANES) * scale, bias)
+                    add_row(totals, count, source, left, width, (weights, channels, levels))
+            for pixel in range(count):
+                sums[pixel] = convert(totals[pixel], np.float32)
+                if integers:
+                    sums[pixel] = fma(sums[pixel], load(panel + SCALE * LANES) * scale, bias)
             if integers and itemsize == 1:
                 for pixel in range(count):
                     target = y + (pixel * channels + channel)

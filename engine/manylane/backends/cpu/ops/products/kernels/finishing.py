@@ -15,7 +15,6 @@ from manylane.backends.cpu.vectors import (
     copy_bytes,
     inline,
     maximum,
-    minimum,
     reinterpret,
     store,
     typed,
@@ -41,12 +40,11 @@ def write_floats(y: Pointer, values: Any, count: int, low: float, high: float) -
 def write_bytes(y: Pointer, values: Any, count: int, low: float, high: float) -> None:
     """The same, rounded. The bounds lie within int8 or uint8, so the low bits suit both."""
     for j in range(0, count - 1, 2):
-        first, second = minimum(values[j], high), minimum(values[j + 1], high)
+        first, second = clamp(values[j], -np.inf, high), clamp(values[j + 1], -np.inf, high)
         words = saturate(join(nearest_int(first), nearest_int(second)), np.int16)
         store(y + j * LANES, maximum(words, np.int16(low)))
     if count % 2:
-        last = maximum(minimum(values[count - 1], high), low)
-        store(y + (count - 1) * LANES, nearest_int(last))
+        store(y + (count - 1) * LANES, nearest_int(clamp(values[count - 1], low, high)))
 
 
 @inline

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.kernels.pairing import Rows, note_totals, pair_up
 from manylane.backends.cpu.ops.products.kernels.staging import (
     block_of,
     extent,
@@ -11,7 +12,15 @@ from manylane.backends.cpu.ops.products.kernels.staging import (
     taps_that_reach,
     zero_point,
 )
-from manylane.backends.cpu.ops.products.records import MultiplyStep, PackStep, Sweep, WindowsStep
+from manylane.backends.cpu.ops.products.records import (
+    FACTOR,
+    ROW_WORDS,
+    ZERO,
+    MultiplyStep,
+    PackStep,
+    Sweep,
+    WindowsStep,
+)
 from manylane.backends.cpu.vectors import (
     LANES,
     Ints,
@@ -55,7 +64,7 @@ def multiply(item: int, p: MultiplyStep) -> None:
     )  # fmt: skip
 
 
-def windows(staged: str) -> Entry:
+def windows(staged: str, paired: bool) -> Entry:
     """A channels-last convolution of up to three dimensions. A matrix is an image of one row.
 
     An item is whole rows of one plane of outputs, or a part of one row. An input that was quantized
@@ -63,7 +72,9 @@ def windows(staged: str) -> Entry:
     """
     staged_type, itemsize = np.dtype(staged).type, np.dtype(staged).itemsize
     source_type, stage = stager(staged)
-    is_float = source_type is np.float32  # Their padding is zero, so its taps can be left out.
+    skips = source_type is np.float32 and not paired  # the taps in the padding, which is zero
+    is_signed = staged_type is np.int8
+    shift = 128 * is_signed
 
     @kernel
     def run(item: int, scratch: Pointer, p: WindowsStep) -> None:
@@ -86,23 +97,25 @@ def windows(staged: str) -> Entry:
                 )
         scales, zeros = p.rescaling.scales, p.rescaling.zeros
         first = image * p.rescaling.per_image + xs[0] * p.rescaling.per_row
-        factors = typed(offsets + count, np.float32) if address(scales) else scales
-        for row in range(count if address(scales) else 0):
-            at = first + row * p.rescaling.per_row
-            factors[2 * row] = scales[at]
-            typed(factors, np.int32)[2 * row + 1] = zero_point(p.levels, zeros, at)
-        fill = staged_type(zero_point(p.levels, zeros, first))
+        has_factors = address(scales) != 0 or p.totals != 0
+        factors = typed(offsets + count, np.float32) if has_factors else scales
+        for row in range(count if has_factors else 0):
+            at, own = first + row * p.rescaling.per_row, factors + row * ROW_WORDS
+            zero = zero_point(p.levels, zeros, at) - shift
+            own[FACTOR] = scales[at] if address(scales) else np.float32(1)
+            typed(own, np.int32)[ZERO] = zero if address(scales) else 1  # It is in the header.
+        fill = staged_type(zero_point(p.levels, zeros, first) - shift)
 
-        room = scratch + (16 * count + 63 & -64)
+        room = scratch + ((8 + 4 * ROW_WORDS) * count + 63 & -64)
         starts = typed(room, np.int64)
         room += 8 * shape.segments + 63 & -64
         staged_plane = extent(height, ys[1]) * staged_line
         runs = shape.segments // (depth.taps * height.taps)  # A row of taps is one, or each is.
         run_gap = (1 if width.unfolded else width.dilation) * channels * itemsize
         low, high = 0, depth.taps * height.taps
-        if is_float and depth.taps == 1:
+        if skips and depth.taps == 1:
             low, high = taps_that_reach(height, ys)
-        elif is_float:
+        elif skips:
             low, high = taps_that_reach(depth, (layer, 1))
             low, high = low * height.taps, high * height.taps
         for tap in range(low // height.taps, (high + height.taps - 1) // height.taps):
@@ -120,18 +133,28 @@ def windows(staged: str) -> Entry:
                 for run in range(runs):
                     starts[(tap * height.taps + row) * runs + run] = start + run * run_gap
 
-        shape = Sweep(
-            shape.routine, shape.columns, (high - low) * runs, shape.steps, shape.panel_bytes,
-            shape.y_stride, shape.block_panels, shape.panel_blocks, shape.rows_outer, low * runs,
-            shape.streams,
+        rows = Rows(
+            room, 0 if listed else across, typed(address(offsets) * listed, np.int64),
+            starts + low * runs, count, (high - low) * runs,
+            width.taps // runs * channels * itemsize,
         )  # fmt: skip
-        starts += low * runs
+        steps = shape.steps
+        if is_signed and p.totals:
+            note_totals(rows, factors)
+        if paired:
+            pairs, steps = room + (depth.taps * staged_plane + 127 & -64), steps * rows.segments
+            pair_up(rows, pairs)
+            rows = Rows(pairs, 8 * steps, typed(0, np.int64), typed(0, np.int64), count, 1, 0)
+        shape = Sweep(
+            shape.routine, shape.columns, rows.segments, steps, shape.panel_bytes, shape.y_stride,
+            shape.block_panels, shape.panel_blocks, shape.rows_outer, low * runs, shape.streams,
+        )  # fmt: skip
         pixel = (plane * height.outputs + ys[0]) * width.outputs + xs[0]
         at = pixel * shape.y_stride + group * shape.columns
         call_routine(
-            shape.routine, room, 0 if listed else across, address(offsets) * listed, starts,
-            factors, count, p.weights + group * p.weights_group, block, shape,
-            p.y + at * p.ending.itemsize, p.residual + (at if address(p.residual) else 0), p.ending,
+            shape.routine, rows.x, rows.stride, rows.offsets, rows.starts, factors, count,
+            p.weights + group * p.weights_group, block, shape, p.y + at * p.ending.itemsize,
+            p.residual + (at if address(p.residual) else 0), p.ending,
         )  # fmt: skip
 
     return run

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.kernels.counts import MOST_ROWS
 from manylane.backends.cpu.vectors import (
     LANES,
+    TARGET,
     Pointer,
     Vector,
     convert,
@@ -19,14 +21,19 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.dots import DOTS
+from manylane.backends.cpu.vectors.shuffles import broadcast, four_at, zipper
 from manylane.backends.cpu.weights.formats import Format
 
 UNROLL = 4
-_TWO_A_LANE = 2 * LANES
+_TWO_A_LANE, _BY_LANE = 2 * LANES, TARGET.is_neon
+_swap_corners = zipper(LANES // 2)
+"""From two rows of four columns to two squares of 2 by 2, and back."""
 
 
 def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
     """The inner loop for one format of weights and a tile that is `vectors` wide."""
+    if kind.is_paired:
+        return _pair_accumulator(kind, vectors)
     value = np.float32 if kind is Format.FLOAT32 else np.int32
     vector_bytes = LANES * kind.step_bytes
     read = _offset if kind.has_offsets else _widened
@@ -36,6 +43,7 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
     # Unrolling pays where a sibling thread competes for the core's decoder. The integer loops
     # without VNNI are bound by their vector units, and only got slower.
     unrolls = not kind.is_integer or kind is Format.BYTES
+    unrolls |= kind is Format.SIGNED_BYTES and TARGET.has("dotprod")
 
     @inline
     def step(
@@ -48,6 +56,21 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
             x = splat(typed(starts[i], value)[at])
             for j in range(vectors):
                 sums[i * vectors + j] = add_product(x, panel[j], sums[i * vectors + j])
+
+    @inline
+    def four_by_lane(sums: Any, rows: int, starts: Any, first: int, weights: Pointer) -> None:
+        """Four steps. The rows stay in registers, which may leave only two for the weights."""
+        fours = local(four_at(typed(starts[0], value) + first), MOST_ROWS)
+        for i in range(rows):
+            fours[i] = four_at(typed(starts[i], value) + first)
+        for pair in range(0, UNROLL * vectors, 2):
+            place = weights + pair * vector_bytes
+            two = read(place, place), read(place + vector_bytes, place)
+            for half in range(2):
+                k, j = divmod(pair + half, vectors)
+                for i in range(rows):
+                    at = i * vectors + j
+                    sums[at] = add_product(broadcast(fours[i], k), two[half], sums[at])
 
     @inline
     def accumulate(
@@ -68,10 +91,15 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
         """
         # Short tiles are too rare to be worth compiling twice.
         unrolled = steps & -UNROLL if unrolls and rows * vectors >= 8 and steps >= 16 else 0
+        if _BY_LANE:
+            unrolled = steps & -UNROLL if unrolls and stride == 1 else 0
         for first in range(0, unrolled, UNROLL):
+            if _BY_LANE:
+                four_by_lane(sums, rows, starts, first, weights + first * step_bytes)
             for k in range(UNROLL):
-                panel = weights + (first + k) * step_bytes
-                step(sums, rows, starts, (first + k) * stride, panel, offsets)
+                if not _BY_LANE:
+                    panel = weights + (first + k) * step_bytes
+                    step(sums, rows, starts, (first + k) * stride, panel, offsets)
                 if k * step_bytes % 128 == 0:
                     _fetch(ahead, first + k)
         for k in range(unrolled, steps):
@@ -82,40 +110,45 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
     return accumulate
 
 
-def by_count(function: Callable[..., None], most: int) -> Callable[..., None]:
-    """Calls `function(count, *arguments)` with a `count` that is a constant in each copy."""
-    assert most <= 8
+def _pair_accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
+    """The same for rows in pairs, which lie at the even `starts`."""
+    add_square, squares = DOTS[kind.dot], 2 * vectors
 
     @inline
-    def call(count: int, arguments: tuple[Any, ...]) -> None:
-        if count == most:
-            function(most, *arguments)
-        elif most > 7 and count == 7:
-            function(7, *arguments)
-        elif most > 6 and count == 6:
-            function(6, *arguments)
-        elif most > 5 and count == 5:
-            function(5, *arguments)
-        elif most > 4 and count == 4:
-            function(4, *arguments)
-        elif most > 3 and count == 3:
-            function(3, *arguments)
-        elif most > 2 and count == 2:
-            function(2, *arguments)
-        else:
-            function(1, *arguments)
+    def swap(sums: Any, pairs: int) -> None:
+        for pair in range(pairs):
+            for j in range(vectors):
+                own = sums + (pair * squares + j)
+                own[0], own[vectors] = _swap_corners(own[0], own[vectors])
 
-    return call
+    @inline
+    def step(sums: Any, pairs: int, starts: Any, k: int, words: Any) -> None:
+        for j in range(squares):
+            columns = load(words + (k * squares + j) * LANES)
+            for pair in range(pairs):
+                x = load(typed(starts[2 * pair], np.int32) + k * LANES)
+                at = pair * squares + j % 2 * vectors + j // 2
+                sums[at] = add_square(x, columns, sums[at])
 
+    @inline
+    def accumulate(
+        sums: Any, rows: int, starts: Any, _: int, steps: int, weights: Any, __: Any, ahead: Any
+    ) -> Pointer:
+        pairs, words = (rows + 1) // 2, typed(weights, np.int32)
+        for at in range(rows * vectors, pairs * squares):
+            sums[at] = sums[at - vectors]
+        swap(sums, pairs)
+        for first in range(0, steps & -UNROLL, UNROLL):
+            for k in range(UNROLL):
+                step(sums, pairs, starts, first + k, words)
+                if k * squares % 16 == 0:
+                    _fetch(ahead, first + k)
+        for k in range(steps & -UNROLL, steps):
+            step(sums, pairs, starts, k, words)
+        swap(sums, pairs)
+        return typed(words + steps * squares * LANES, np.uint8)
 
-@inline
-def even_parts(count: int, most: int) -> tuple[int, int, int]:
-    """The fewest parts of at most `most`: how many, their size, and how many are one larger.
-
-    Even parts beat full ones and a remainder, since a tile of one row runs at a quarter speed.
-    """
-    parts = (count + most - 1) // most
-    return parts, count // parts, count % parts
+    return accumulate
 
 
 @inline

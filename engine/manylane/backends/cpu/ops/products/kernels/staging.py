@@ -167,5 +167,6 @@ _CONVERSIONS: dict[str, tuple[Any, Any]] = {
     "float32": (np.float32, inline(lambda x, _: x)),
     "uint16": (np.float32, _to_bfloat16),
     "uint8": (np.uint8, inline(lambda x, flip: x ^ flip)),
+    "int8": (np.uint8, inline(lambda x, flip: x ^ (flip ^ 128))),
     "int16": (np.uint8, inline(lambda x, flip: convert(x ^ flip, np.int16))),
 }

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from manylane.backends.cpu.ops.products.kernels.counts import by_count, even_parts
 from manylane.backends.cpu.ops.products.kernels.finishing import copy_few, write_bytes, write_floats
-from manylane.backends.cpu.ops.products.kernels.registers import accumulator, by_count, even_parts
-from manylane.backends.cpu.ops.products.records import Ending, Sweep
+from manylane.backends.cpu.ops.products.kernels.registers import accumulator
+from manylane.backends.cpu.ops.products.records import FACTOR, ROW_WORDS, TOTAL, ZERO, Ending, Sweep
 from manylane.backends.cpu.vectors import (
     LANES,
     Floats,
@@ -28,6 +29,7 @@ from manylane.backends.cpu.vectors import (
     typed,
 )
 from manylane.backends.cpu.vectors.entry import Entry, call_routine, routine
+from manylane.backends.cpu.vectors.shuffles import held
 from manylane.backends.cpu.weights.formats import BIAS, OFFSET, SCALE, SLOPE, SUMS, Format
 
 
@@ -35,11 +37,12 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
     """y = activation(bounds(x @ weights + bias + residual)), with tiles of `rows` by `vectors`.
 
     Rows of x are `x_stride` bytes apart, or else at `offsets`, and their segments lie at `segments`
-    bytes from there, if there are several. Integers that were quantized at run time come with
-    `factors`: a float32 scale and an int32 zero point for each row.
+    bytes from there, if there are several. Integers may come with `factors`, which are
+    `ROW_WORDS` for each row.
     """
     kind, columns, size = Format[weights_format], vectors * LANES, rows * vectors
     run_tile, is_integer = by_count(_tile(kind, rows, vectors), rows), kind.is_integer
+    unit = 2 if kind.is_paired else 1
 
     @routine
     def run(
@@ -64,7 +67,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
         itemsize = ending.itemsize if is_integer else 4
         first, y_stride = block * shape.block_panels, shape.y_stride * itemsize
         panels = min(shape.block_panels, (shape.columns + columns - 1) // columns - first)
-        tiles, height, taller = even_parts(count, rows)
+        tiles, height, taller = even_parts((count + unit - 1) // unit, rows // unit)
         # Each tile fetches its share of the next panel, so that weights come from memory early.
         reach, share, pace, depth = 0, 0, 0, shape.steps * shape.segments
         if not shape.rows_outer:
@@ -74,6 +77,8 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
             for inner in range(panels if shape.rows_outer else tiles):
                 tile, index = (outer, inner) if shape.rows_outer else (inner, outer)
                 row, tall = tile * height + min(tile, taller), height + (tile < taller)
+                if unit > 1:
+                    row, tall = unit * row, min(unit * tall, count - unit * row)
                 column = (first + index) * columns
                 panel = weights + (first + index) * shape.panel_bytes
                 width, at = min(columns, shape.columns - column), row * y_stride + column * itemsize
@@ -88,7 +93,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
                         copy_few(spare + i * stride, addend + i * y_stride, 4 * width)
                     addend = spare
                 source = x + row * x_stride, offsets + row * listed, segments
-                own_factors = factors + (2 * row if address(factors) else 0)
+                own_factors = factors + (ROW_WORDS * row if address(factors) else 0)
                 ahead = panel + (reach + tile * share), pace
                 result = (
                     target,
@@ -114,7 +119,7 @@ def sweep(weights_format: str, rows: int, vectors: int) -> Entry:
 def _tile(kind: Format, rows: int, vectors: int) -> Any:
     columns, size, accumulate = vectors * LANES, rows * vectors, accumulator(kind, vectors)
     header_bytes, is_integer = 4 * columns * kind.header_rows, kind.is_integer
-    step_bytes = columns * kind.step_bytes
+    step_bytes, takes_totals = columns * kind.step_bytes, kind.takes_totals
     # Integers are multiplied with their zero point in them, so sums start at minus its product.
     sum_type, origin = (np.int32, SUMS) if is_integer else (np.float32, BIAS)
 
@@ -137,7 +142,11 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
             sums[at] = load(origins + at % vectors * LANES)
         if is_integer and address(factors):
             for at in range(count * vectors):
-                sums[at] *= typed(factors, np.int32)[at // vectors * 2 + 1]
+                own = typed(factors, np.int32) + at // vectors * ROW_WORDS
+                sums[at] *= own[ZERO]
+                if takes_totals:
+                    shifts = typed(panel, sum_type) + OFFSET * columns
+                    sums[at] += load(shifts + at % vectors * LANES) * own[TOTAL]
         if itemsize == 4 and not shape.rows_outer:
             for i in range(count):
                 prefetch(y + i * y_stride)
@@ -149,7 +158,7 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
         weights = panel + (header_bytes + shape.skipped * shape.steps * step_bytes)
         for segment in range(shape.segments):
             for i in range(count):
-                starts[i] = x + segments[segment] + offsets[i]
+                starts[i] = held(x + segments[segment] + offsets[i])
             weights = accumulate(
                 sums, count, starts, 1, shape.steps, weights, panel + 4 * OFFSET * columns, ahead
             )
@@ -167,7 +176,8 @@ def _tile(kind: Format, rows: int, vectors: int) -> Any:
                 write_bytes(y + i * y_stride, values, vectors, low, high)
             return
         for i in range(count):
-            factor = factors[2 * i] if is_integer and address(factors) else np.float32(1)
+            is_scaled = is_integer and address(factors) != 0
+            factor = factors[ROW_WORDS * i + FACTOR] if is_scaled else np.float32(1)
             for j in range(vectors):
                 value = convert(sums[i * vectors + j], np.float32)
                 values[i * vectors + j] = (

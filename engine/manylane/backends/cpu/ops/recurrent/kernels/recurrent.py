@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manylane.backends.cpu.ops.products.kernels.registers import by_count
+from manylane.backends.cpu.ops.products.kernels.counts import by_count
 from manylane.backends.cpu.ops.quantization.kernels.dynamic import byte_levels
 from manylane.backends.cpu.ops.recurrent.records import (
     GATES,

@@ -1,0 +1,73 @@
+"""Runs the kernel tests and some small models on emulated Arm cores of each level.
+
+    python -m tools.emulate [LEVEL ...] [-- PYTEST'S ARGUMENTS]
+
+It needs `qemu-aarch64` and `micromamba`, and keeps an Arm Python in the user's cache folder.
+"""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import platformdirs
+
+from manylane.runtime.cpu_quota import default_threads
+from tools import arm_python
+from tools.compile import compile_levels
+
+
+class Core(NamedTuple):
+    cpu: str
+    page_bytes: int
+
+
+CORES = {
+    "neon": Core("cortex-a72", 4 << 10),
+    "neon_dot": Core("neoverse-n1", 64 << 10),
+    "neon_i8mm": Core("max,pauth=off,sve=off", 16 << 10),  # Those two are slow to emulate.
+}
+TESTS = ["tests/emulated", "tests/cpu", "tests/vm"]
+
+
+def main() -> int:
+    words = [*sys.argv[1:], "--"]
+    levels, arguments = words[: words.index("--")] or [*CORES], words[words.index("--") + 1 : -1]
+    if unknown := {*levels} - {*CORES}:
+        sys.exit(f"the levels are {', '.join(CORES)}, and not {', '.join(unknown)}")
+    folder = platformdirs.user_cache_path("manylane-arm")
+    python = arm_python.make(folder)
+    record = [sys.executable, "-m", "tests.emulated.recording", f"{folder / 'answers'}"]
+    subprocess.run(record, cwd=arm_python.CHECKOUT, check=True)
+    compile_levels(levels)
+
+    def test(level: str) -> int:
+        sources = [f"{arm_python.CHECKOUT / each}" for each in ("engine", "workers")]
+        environment = {
+            "MANYLANE_ANSWERS": f"{folder / 'answers'}",
+            "MANYLANE_EMULATED_LEVEL": level,
+            "MANYLANE_VECTOR_BITS": "128",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(sources),
+            "QEMU_CPU": CORES[level].cpu,
+            "QEMU_PAGESIZE": f"{CORES[level].page_bytes}",
+        }
+        pytest = [f"{python}", "-m", "pytest", "-q", "-o", "addopts=--import-mode=importlib"]
+        done = subprocess.run(
+            [*pytest, "--hypothesis-profile=emulated", *(arguments or TESTS)],
+            cwd=arm_python.CHECKOUT,
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print(f"{level}:\n{done.stdout}", flush=True)
+        return done.returncode
+
+    with ThreadPoolExecutor(default_threads() + 1) as threads:
+        return int(any([*threads.map(test, levels)]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
