@@ -45,8 +45,8 @@ answered(lambda x: session.run(None, {port.name: x}), port.shape)
 class Process:
     """It has given its first answer, and lives until its block ends."""
 
-    def __init__(self, code, model, keywords=None, **environment):
-        command = [sys.executable, "-P", "-c", PREAMBLE + code, model, json.dumps(keywords or {})]
+    def __init__(self, code, model, keywords=None, python=sys.executable, **environment):
+        command = [python, "-P", "-c", PREAMBLE + code, model, json.dumps(keywords or {})]
         start, pipe = time.time(), subprocess.PIPE
         self.child = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, env=os.environ | environment

@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import platformdirs
 
@@ -17,17 +16,8 @@ from manylane.runtime.cpu_quota import default_threads
 from tools import arm_python
 from tools.compile import compile_levels
 
-
-class Core(NamedTuple):
-    cpu: str
-    page_bytes: int
-
-
-CORES = {
-    "neon": Core("cortex-a72", 4 << 10),
-    "neon_dot": Core("neoverse-n1", 64 << 10),
-    "neon_i8mm": Core("max,pauth=off,sve=off", 16 << 10),  # Those two are slow to emulate.
-}
+CORES = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_i8mm": "max,pauth=off,sve=off"}
+"""In QEMU's words. Those two features are slow to emulate."""
 TESTS = ["tests/emulated", "tests/cpu", "tests/vm"]
 
 
@@ -50,8 +40,7 @@ def main() -> int:
             "MANYLANE_VECTOR_BITS": "128",
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(sources),
-            "QEMU_CPU": CORES[level].cpu,
-            "QEMU_PAGESIZE": f"{CORES[level].page_bytes}",
+            "QEMU_CPU": CORES[level],
         }
         pytest = [f"{python}", "-m", "pytest", "-q", "-o", "addopts=--import-mode=importlib"]
         done = subprocess.run(

@@ -15,6 +15,7 @@ from fastapi.testclient import TestClient
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests import zoo
+from tests.examples.markdown import python_of
 from tests.text import encoders
 
 ROOT = Path(__file__).parents[2]
@@ -90,18 +91,6 @@ def test_the_fastapi_application_serves_two_tenants(tmp_path, monkeypatch):
         found = client.post("/search", json={"text": "north east"}).json()
         indexed = client.post("/index", json={"texts": ["east", "north"]}).json()
     np.testing.assert_allclose([found, *indexed], [[0.6, 0.8], [1, 0], [0, 1]], rtol=1e-6)
-
-
-def python_of(markdown):
-    """The blocks as one program, on their own line numbers, so that a traceback names the place."""
-    lines, indent = [], None
-    for line in markdown.splitlines():
-        if line.strip().startswith("```"):
-            indent = line.index("`") if re.match(r"```py(thon)?\b", line.strip()) else None
-            lines.append("")
-        else:
-            lines.append("" if indent is None else line[indent:])
-    return "\n".join(lines)
 
 
 def run_with_await(program, folder):

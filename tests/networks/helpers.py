@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -23,6 +22,8 @@ def noise(*shape, seed=0):
 
 
 def oracle(source):
+    import onnxruntime  # which an emulated core lacks
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
