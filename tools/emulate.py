@@ -18,7 +18,9 @@ from tools.compile import compile_levels
 
 CORES = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_i8mm": "max,pauth=off,sve=off"}
 """In QEMU's words. Those two features are slow to emulate."""
-TESTS = ["tests/emulated", "tests/cpu", "tests/vm"]
+AT_EVERY_LEVEL = ["tests/emulated", "tests/vm", "tests/workers/test_pool.py"]
+PRODUCTS = [f"tests/cpu/test_{each}.py" for each in ("blocks", "integer_products", "products")]
+"""The other kernels use nothing that the higher levels add, and are tested at the lowest."""
 
 
 def main() -> int:
@@ -43,8 +45,9 @@ def main() -> int:
             "QEMU_CPU": CORES[level],
         }
         pytest = [f"{python}", "-m", "pytest", "-q", "-o", "addopts=--import-mode=importlib"]
+        tests = [*AT_EVERY_LEVEL, *(["tests/cpu"] if level == "neon" else PRODUCTS)]
         done = subprocess.run(
-            [*pytest, "--hypothesis-profile=emulated", *(arguments or TESTS)],
+            [*pytest, "--hypothesis-profile=emulated", *(arguments or tests)],
             cwd=arm_python.CHECKOUT,
             env=os.environ | environment,
             stdout=subprocess.PIPE,
@@ -54,7 +57,7 @@ def main() -> int:
         print(f"{level}:\n{done.stdout}", flush=True)
         return done.returncode
 
-    with ThreadPoolExecutor(default_threads() + 1) as threads:
+    with ThreadPoolExecutor(default_threads()) as threads:
         return int(any([*threads.map(test, levels)]))
 
 

@@ -226,6 +226,17 @@ def test_winograd_is_not_used_where_weights_would_more_than_double():
     assert layer["packed_bytes"] < 2 * 32 * 32 * 9 * 4
 
 
+@given(window=windows(), channels=sizes, filters=sizes)
+def test_bfloat16_windows_take_in_no_neighbour(window, channels, filters):
+    """Small whole numbers lose nothing to the rounding. The infinity must reach only its own."""
+    image, kernel, options = window
+    x = np.rint(4 * noise(2, *image, channels))
+    x.flat[x.size // 3] = np.inf
+    weights = np.abs(np.rint(4 * noise(filters, channels, *kernel))) + 1
+    options["strides"] = (2,) * len(kernel)  # which Winograd's algorithm does not take
+    check(lambda g, x: g.Conv(x, weights, **options), x, precision="bfloat16")
+
+
 def test_bfloat16_rounds_the_operands_only_where_the_cpu_has_the_product(vector_bits):
     import ml_dtypes
 

@@ -7,8 +7,6 @@ from onnx import numpy_helper
 
 import manylane as ml
 
-onnxruntime.set_default_logger_severity(4)
-
 
 def model(text, opset=21, **constants):
     parsed = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
@@ -24,6 +22,7 @@ def noise(*shape, seed=0):
 def oracle(source):
     import onnxruntime  # which an emulated core lacks
 
+    onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

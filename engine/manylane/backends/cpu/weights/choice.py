@@ -30,8 +30,9 @@ def formats_of(target: Target) -> list[Format]:
 def choose_format(weights: Array, target: Target, bfloat16: bool) -> Format:
     """For [groups, segments, run, columns] of float32, or of integers less their zero point."""
     if target.is_neon:
-        floats, *narrower, integers = formats_of(target)
-        return integers if weights.dtype.kind != "f" else narrower[0] if bfloat16 else floats
+        if weights.dtype.kind == "f":
+            return Format.PAIRED_BFLOAT16 if bfloat16 else Format.FLOAT32
+        return Format.PAIRED_BYTES if target.has("i8mm") else Format.SIGNED_BYTES
     # An odd run pairs its last value with a neighbour's, which only a true integer zero cancels.
     is_even, is_large = weights.shape[2] % 2 == 0, weights.size >= WIDENED_FROM_BYTES
     if weights.dtype.kind == "f":

@@ -89,6 +89,7 @@ def is_centred(bits: int, rounded: bool) -> bool:
 
 
 def adder(bits: int, rounded: bool) -> Callable[..., None]:
+    """For a constant number of `rows` of x, and two vectors of columns."""
     # A lane of x is four bytes or one float, and a word of codes has so many `parts` to match.
     parts, words = (8 if rounded else 32) // bits, HALF_GROUP * bits // 32
     mask = ((1 << bits) - 1) * (0x01010101 if rounded else 1)

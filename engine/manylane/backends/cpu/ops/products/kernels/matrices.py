@@ -23,6 +23,7 @@ from manylane.backends.cpu.ops.products.records import (
 )
 from manylane.backends.cpu.vectors import (
     LANES,
+    Floats,
     Ints,
     Pointer,
     address,
@@ -95,16 +96,13 @@ def windows(staged: str, paired: bool) -> Entry:
                 offsets[row * xs[1] + column] = (
                     row * output_step(height) * staged_line + column * across
                 )
-        scales, zeros = p.rescaling.scales, p.rescaling.zeros
         first = image * p.rescaling.per_image + xs[0] * p.rescaling.per_row
-        has_factors = address(scales) != 0 or p.totals != 0
-        factors = typed(offsets + count, np.float32) if has_factors else scales
-        for row in range(count if has_factors else 0):
-            at, own = first + row * p.rescaling.per_row, factors + row * ROW_WORDS
-            zero = zero_point(p.levels, zeros, at) - shift
-            own[FACTOR] = scales[at] if address(scales) else np.float32(1)
-            typed(own, np.int32)[ZERO] = zero if address(scales) else 1  # It is in the header.
-        fill = staged_type(zero_point(p.levels, zeros, first) - shift)
+        factors = typed(offsets + count, np.float32)
+        if address(p.rescaling.scales) or p.totals:
+            _note_factors(p, factors, first, count, shift)
+        else:
+            factors = typed(0, np.float32)
+        fill = staged_type(zero_point(p.levels, p.rescaling.zeros, first) - shift)
 
         room = scratch + ((8 + 4 * ROW_WORDS) * count + 63 & -64)
         starts = typed(room, np.int64)
@@ -158,6 +156,18 @@ def windows(staged: str, paired: bool) -> Entry:
         )  # fmt: skip
 
     return run
+
+
+@inline
+def _note_factors(p: WindowsStep, factors: Floats, first: int, count: int, shift: int) -> None:
+    """A scale and a zero point that are constants are in the weights' header already."""
+    scales, zeros, _, per_row = p.rescaling
+    for row in range(count):
+        at, own = first + row * per_row, factors + row * ROW_WORDS
+        own[FACTOR], typed(own, np.int32)[ZERO] = 1.0, 1
+        if address(scales):
+            own[FACTOR] = scales[at]
+            typed(own, np.int32)[ZERO] = zero_point(p.levels, zeros, at) - shift
 
 
 def pack(vectors: int) -> Entry:

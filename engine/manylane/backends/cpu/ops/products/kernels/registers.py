@@ -58,19 +58,34 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
                 sums[i * vectors + j] = add_product(x, panel[j], sums[i * vectors + j])
 
     @inline
-    def four_by_lane(sums: Any, rows: int, starts: Any, first: int, weights: Pointer) -> None:
-        """Four steps. The rows stay in registers, which may leave only two for the weights."""
+    def one_by_one(sums: Any, rows: int, starts: Any, first: int, walk: Any) -> None:
+        stride, weights, offsets, ahead = walk
+        for k in range(UNROLL):
+            panel = weights + (first + k) * step_bytes
+            step(sums, rows, starts, (first + k) * stride, panel, offsets)
+            if k * step_bytes % 128 == 0:
+                _fetch(ahead, first + k)
+
+    @inline
+    def by_lane(sums: Any, rows: int, starts: Any, first: int, walk: Any) -> None:
+        """The rows stay in registers, which may leave only two for the weights."""
+        weights, ahead = walk[1], walk[3]
         fours = local(four_at(typed(starts[0], value) + first), MOST_ROWS)
         for i in range(rows):
             fours[i] = four_at(typed(starts[i], value) + first)
         for pair in range(0, UNROLL * vectors, 2):
-            place = weights + pair * vector_bytes
+            place = weights + first * step_bytes + pair * vector_bytes
             two = read(place, place), read(place + vector_bytes, place)
             for half in range(2):
                 k, j = divmod(pair + half, vectors)
                 for i in range(rows):
                     at = i * vectors + j
                     sums[at] = add_product(broadcast(fours[i], k), two[half], sums[at])
+        for k in range(UNROLL):
+            if k * step_bytes % 128 == 0:
+                _fetch(ahead, first + k)
+
+    four_steps = by_lane if _BY_LANE else one_by_one
 
     @inline
     def accumulate(
@@ -89,19 +104,11 @@ def accumulator(kind: Format, vectors: int) -> Callable[..., Pointer]:
         and a pace at which to prefetch what will be needed next. Only the format `OFFSET`
         reads `offsets`.
         """
-        # Short tiles are too rare to be worth compiling twice.
-        unrolled = steps & -UNROLL if unrolls and rows * vectors >= 8 and steps >= 16 else 0
-        if _BY_LANE:
-            unrolled = steps & -UNROLL if unrolls and stride == 1 else 0
+        # On x86, short tiles are too rare to be worth compiling twice.
+        suits = stride == 1 if _BY_LANE else rows * vectors >= 8 and steps >= 16
+        unrolled = steps & -UNROLL if unrolls and suits else 0
         for first in range(0, unrolled, UNROLL):
-            if _BY_LANE:
-                four_by_lane(sums, rows, starts, first, weights + first * step_bytes)
-            for k in range(UNROLL):
-                if not _BY_LANE:
-                    panel = weights + (first + k) * step_bytes
-                    step(sums, rows, starts, (first + k) * stride, panel, offsets)
-                if k * step_bytes % 128 == 0:
-                    _fetch(ahead, first + k)
+            four_steps(sums, rows, starts, first, (stride, weights, offsets, ahead))
         for k in range(unrolled, steps):
             step(sums, rows, starts, k * stride, weights + k * step_bytes, offsets)
             _fetch(ahead, k)
