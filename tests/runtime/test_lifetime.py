@@ -258,3 +258,12 @@ async def test_a_load_sees_the_latest_definition_of_a_custom_operator(runtime):
     first = await runtime.load(source)
     ml.custom_operator("test.runtime.Scale")(lambda x: 3 * x)
     assert [net.run([1])[0].item() for net in (first, await runtime.load(source))] == [2, 3]
+
+
+async def test_a_runtime_takes_none_of_the_applications_worker_threads():
+    theirs = await anyio.to_thread.run_sync(threading.current_thread)
+    name, before = theirs.name, {*threading.enumerate()}
+    async with ml.Runtime(threads=1) as runtime:
+        await runtime.load(h.linear())
+        assert theirs.name == name
+    assert {*threading.enumerate()} <= before

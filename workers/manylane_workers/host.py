@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 
 from manylane_workers.waiting import Latch
 
@@ -15,6 +18,7 @@ class Host:
 
     The group lives on an event loop and a thread of its own, so it belongs to no caller's task or
     loop. That thread is a daemon, as are those it starts: they do not keep a program from exiting.
+    They are not anyio's worker threads, which the application shares and which outlive their jobs.
 
     Either all residents are called or none is. If the system refuses a thread, or the loop, those
     that had started are ended. Last of all, `ended` is told of that refusal, or None.
@@ -65,22 +69,31 @@ class Host:
             self.done.open()
 
     async def _main(self) -> None:
-        # anyio's default limiter allows 40 threads, and a machine may have more cores.
-        limiter = anyio.CapacityLimiter(len(self._residents))
-
-        async def keep(name: str, resident: Callable[[], object]) -> None:
-            try:
-                await anyio.to_thread.run_sync(self._live, name, resident, limiter=limiter)
-            finally:
-                self._settled.open()
-
         async with anyio.create_task_group() as group:
             for name, resident in self._residents:
-                group.start_soon(keep, name, resident, name=name)
+                group.start_soon(self._keep, name, resident, name=name)
 
-    def _live(self, name: str, resident: Callable[[], object]) -> None:
-        thread = threading.current_thread()
-        thread.name, self._threads[thread] = name, threading.get_native_id()
+    async def _keep(self, name: str, resident: Callable[[], object]) -> None:
+        outcome, ended, token = Future[None](), anyio.Event(), anyio.lowlevel.current_token()
+
+        def live() -> None:
+            try:
+                self._live(resident)
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+            anyio.from_thread.run_sync(ended.set, token=token)
+
+        try:
+            threading.Thread(target=live, name=name, daemon=True).start()
+            with anyio.CancelScope(shield=True):
+                await ended.wait()
+            outcome.result()
+        finally:
+            self._settled.open()
+
+    def _live(self, resident: Callable[[], object]) -> None:
+        self._threads[threading.current_thread()] = threading.get_native_id()
         if len(self._threads) == len(self._residents):
             self._is_full = True
             self._settled.open()
