@@ -15,10 +15,8 @@ from manylane.runtime.cpu_quota import default_threads
 
 def compile_levels(levels: Iterable[str]) -> dict[str, bytes]:
     """Gives their entries, by name."""
-    every = dict.fromkeys(kernel for level in levels for kernel in inventory(LEVELS[level]))
-    # A compiler's process serves one target.
-    kernels = sorted(every, key=lambda kernel: kernel.target)
-    entries = {kernel.entry_name: cache.read(kernel.entry_name) or b"" for kernel in kernels}
+    kernels = {each.entry_name: each for level in levels for each in inventory(LEVELS[level])}
+    entries = {name: cache.read(name) or b"" for name in kernels}
 
     def keep(name: str, body: bytes) -> None:
         entries[name] = body
@@ -26,7 +24,8 @@ def compile_levels(levels: Iterable[str]) -> dict[str, bytes]:
 
     compilers.allow(compile_levels, default_threads())
     try:
-        missing = [kernel for kernel in kernels if not entries[kernel.entry_name]]
+        missing = [kernel for name, kernel in kernels.items() if not entries[name]]
+        missing.sort(key=lambda kernel: kernel.target)  # A compiler's process serves one target.
         jobs = [compilers.submit(each.job(partial(keep, each.entry_name))) for each in missing]
         for job in track(as_completed(jobs), f"Compiling {len(jobs)} kernels", len(jobs)):
             job.result()

@@ -7,6 +7,7 @@ import pytest
 
 from manylane.backends.cpu import isa
 from manylane.backends.cpu.isa import LEVELS
+from manylane.backends.cpu.toolchain import cache
 from manylane.backends.cpu.toolchain.kernel import find_kernel
 from manylane.backends.cpu.weights.formats import Format
 from tests.listings import count, inner_loops, listing, stack_of, stretches
@@ -120,10 +121,26 @@ def test_the_auxiliary_vector_gives_the_level(first, second, level):
         assert isa._target.__wrapped__("") == LEVELS[level]
 
 
-def test_levels_share_the_kernels_that_they_cannot_differ_in():
-    for level, basic in (("neon_i8mm", "neon"), ("avx512_bf16", "avx512"), ("avx2_vnni", "avx2")):
-        assert find_kernel(LEVELS[level], "copy.copy").target == LEVELS[basic]
-        for name in ("sweep.sweep", "blockwise.multiply", "walk.advance"):
-            assert find_kernel(LEVELS[level], name).target == LEVELS[level]
-    emulated = LEVELS["avx2"]._replace(lanes=16, registers=32)
-    assert find_kernel(emulated, "copy.copy").target == emulated
+@pytest.mark.parametrize(
+    ("level", "basic"), [("avx2_vnni", "avx2"), ("avx512_bf16", "avx512"), ("neon_i8mm", "neon")]
+)
+def test_levels_share_the_kernels_that_they_cannot_differ_in(level, basic):
+    def is_shared(name):
+        return len({find_kernel(LEVELS[each], name).entry_name for each in (level, basic)}) == 1
+
+    assert is_shared("copy.copy")
+    assert not any(map(is_shared, ("sweep.sweep", "blockwise.multiply", "walk.advance")))
+
+
+def test_a_shared_kernel_is_the_same_whichever_level_compiles_it():
+    def instructions(level):
+        return stretches(listing(level, "depthwise.depthwise", **WINDOW, integers=True))
+
+    assert instructions("neon_i8mm") == instructions("neon")
+
+
+def test_only_kernels_that_are_not_shared_ask_what_a_level_adds():
+    question = re.compile(rb'TARGET\.(has\((?!"avx2")|byte_dot|bfloat_dot|features)')
+    for module in cache.MODULES:
+        if cache.level_for(LEVELS["neon_i8mm"], module) == LEVELS["neon"]:
+            assert not [x for x in cache._imported_by(module) if question.search(cache._SOURCES[x])]

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
+from manylane.backends.cpu.isa import Target
 from manylane.cache_folder import CacheFolder
 from manylane.errors import ManylaneError
 from manylane.executable.layout import ARRAY_DATA_WORD
@@ -69,9 +70,9 @@ def entry_name(module: str, request: str) -> str:
     return f"{module}-{digest.hexdigest()[:32]}"
 
 
-def is_basic(module: str) -> bool:
-    """Whether its kernels can use nothing that the levels of one width differ in."""
-    return not _BEYOND_BASIC & _imported_by(module)
+def level_for(target: Target, module: str) -> Target:
+    """Levels of one width share the kernels that can use nothing which they differ in."""
+    return target if _BEYOND_BASIC & _imported_by(module) else target.basic()
 
 
 def check_unchanged(module: str) -> None:

@@ -17,7 +17,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
 
-from manylane.backends.cpu.toolchain.cache import MODULES
+from manylane.backends.cpu.isa import Target
+from manylane.backends.cpu.toolchain.cache import MODULES, level_for
 from manylane.backends.cpu.toolchain.relocation import relocate
 from manylane.backends.cpu.vectors.entry import Entry
 from manylane.backends.cpu.vectors.primitive import TARGET, WORD
@@ -43,7 +44,7 @@ def build(symbol: str) -> bytes:
     module, _, function = name.partition(".")
     found = getattr(importlib.import_module(MODULES[module]), function)
     entry: Entry = found if isinstance(found, Entry) else found(**options)
-    machine = _machine()
+    machine = _machine(level_for(TARGET, module))
     with global_compiler_lock:
         code = _optimize(_lower(entry), machine)
     if listings := os.environ.get("MANYLANE_LISTINGS"):
@@ -52,14 +53,14 @@ def build(symbol: str) -> bytes:
     return relocate(machine.emit_object(code), _SYMBOL, entry.record).to_bytes()
 
 
-def _machine() -> Any:
+def _machine(level: Target) -> Any:
     """It writes ELF on any system, since only `relocate` reads it. Apple keeps x18 to itself."""
-    features = [f"+{each}" for each in TARGET.features.split()]
-    features.append("-prefer-256-bit" if TARGET.is_x86 else "+reserve-x18")
-    if TARGET.has("i8mm"):  # Beside `smmla`, Neoverse V2 has no slot for the third part of `ldp`.
+    features = [f"+{each}" for each in level.features.split()]
+    features.append("-prefer-256-bit" if level.is_x86 else "+reserve-x18")
+    if level.has("i8mm"):  # Beside `smmla`, Neoverse V2 has no slot for the third part of `ldp`.
         features.append("+slow-paired-128")
-    return binding.Target.from_triple(f"{TARGET.machine}-unknown-linux-gnu").create_target_machine(
-        TARGET.cpu, ",".join(features), opt=3, reloc="pic", codemodel="small"
+    return binding.Target.from_triple(f"{level.machine}-unknown-linux-gnu").create_target_machine(
+        level.cpu, ",".join(features), opt=3, reloc="pic", codemodel="small"
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
@@ -49,7 +48,8 @@ class Kernel:
 
     @property
     def entry_name(self) -> str:
-        return cache.entry_name(self._module, f"{self.symbol}{self.target}")
+        level = cache.level_for(self.target, self._module)
+        return cache.entry_name(self._module, f"{self.symbol}{level}")
 
     def _keep(self, entry: bytes) -> None:
         cache.check_unchanged(self._module)
@@ -70,13 +70,8 @@ _kernels: dict[tuple[Any, ...], Kernel] = {}
 
 def find_kernel(target: Target, name: str, **options: Option) -> Kernel:
     """The process's one `Kernel` of this description. `name` is "module.function"."""
-    key = (target := _level_for(target, name), name, *sorted(options.items()))
+    key = (target, name, *sorted(options.items()))
     return _kernels.get(key) or _kernels.setdefault(key, Kernel(target, name, options))
-
-
-@functools.cache
-def _level_for(target: Target, name: str) -> Target:
-    return target.basic() if cache.is_basic(name.partition(".")[0]) else target
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> None:
