@@ -16,6 +16,14 @@ settings.register_profile("emulated", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")  # For another: pytest --hypothesis-profile thorough
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole file, or all tests of one width, which one compiler then serves."""
+    for item in items:
+        bits = item.callspec.params.get("vector_bits") if hasattr(item, "callspec") else None
+        item.add_marker(pytest.mark.xdist_group(str(bits or item.nodeid.partition("::")[0])))
+
+
 class _SkipWithoutWheels:
     """The last resort of imports, on a Python for which these have no wheels yet."""
 
