@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -109,10 +111,12 @@ class Library:
 
     def _open_anew(self, located: Located, properties: Properties, profiler: Profiler) -> Opened:
         # Keys are made again, of the very bytes that are compiled, since files can change.
-        fetched, cache, key = fetch(located), self._cache, None
-        files: dict[str, bytes] = {}
-        if isinstance(fetched.content, bytes) and _is_repeatable(located, properties):
-            key = _key(digest(fetched.content), properties, cache and cache.engine)
+        cache, key, files = self._cache, None, dict[str, bytes]()
+        with _importing_meanwhile(properties):
+            fetched = fetch(located)
+            if isinstance(fetched.content, bytes) and _is_repeatable(located, properties):
+                key = _key(digest(fetched.content), properties, cache and cache.engine)
+        if key:
             if not properties.profiling and (opened := self._share(key)):
                 return opened
             if read := fetched.read_external:
@@ -169,6 +173,18 @@ class Library:
         except BaseException:
             self._store.release(weights)
             raise
+
+
+@contextmanager
+def _importing_meanwhile(properties: Properties) -> Iterator[None]:
+    """Reading and hashing a model release the GIL, which is time for this slow import."""
+    backend = "manylane.backends.cpu.backend"
+    with ExitStack() as stack:
+        if backend not in sys.modules and "cpu" in properties.backends:
+            beside = stack.enter_context(ThreadPoolExecutor(1, "manylane importing"))
+            with suppress(RuntimeError):  # Without a thread, the load imports it later.
+                beside.submit(importlib.import_module, backend)
+        yield
 
 
 def compile_model(

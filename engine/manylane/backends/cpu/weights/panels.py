@@ -83,7 +83,11 @@ def _spread(values: Array, target: Array) -> None:
     width = target.shape[-1]
     whole, rest = divmod(values.shape[-1], width)
     split = values[..., : whole * width].reshape(*values.shape[:-1], whole, width)
-    target[:, :whole] = split.transpose(0, -2, *range(1, split.ndim - 2), -1)
+    split = split.transpose(0, -2, *range(1, split.ndim - 2), -1)
+    # Columns that are a multiple of 2 KiB apart evict each other, if more than 8 are read in turn.
+    step = width if values.strides[-1] % 2048 else 8
+    for start in range(0, width, step):
+        target[:, :whole, ..., start : start + step] = split[..., start : start + step]
     if rest:
         target[:, whole, ..., :rest] = values[..., whole * width :]
 
