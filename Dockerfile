@@ -1,4 +1,4 @@
-# The server, with every kernel compiled. docs/serving.md says how to run it.
+# The server, with every kernel compiled. docs/platforms.md says how to run it.
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .

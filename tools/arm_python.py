@@ -27,7 +27,8 @@ def make(folder: Path) -> Path:
     subprocess.run(["micromamba", "create", *conda], env=os.environ | glibc, check=True)
     needed = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC + 1))]
-    pip = [sys.executable, "-m", "pip", "install", "-qU", "--only-binary=:all:"]
+    pip = [sys.executable, "-m", "pip", "install", "-qU", "--no-warn-conflicts"]
+    pip += ["--only-binary=:all:"]
     pip += [f"--target={root}/lib/python{VERSION}/site-packages", f"--python-version={VERSION}"]
     pip += [f"--platform={each}_aarch64" for each in platforms]
     subprocess.run([*pip, *FOR_TESTS, *(x for x in needed if "numba" not in x)], check=True)
