@@ -24,6 +24,7 @@ from manylane.serving.tally import Tally
 T = TypeVar("T")
 
 CLIENT_LEFT = 499
+_SLICE_SECONDS, _MOST_SLICES = 0.0002, 25
 _UNPACED_BYTES, _SLICES_PER_PIECE = 16 << 20, 8
 _NOBODY = Tenant("", 0, (), admin=False)
 
@@ -94,14 +95,18 @@ class Call(AsyncExitStack):
         async with self._desk.allowances[self.tenant.name].long_work:
             return await self._desk.pacer.finish(steps)
 
-    async def pace_upload(self) -> None:
-        """Between the pieces of a large body. Bodies that pile up take new pages, which is slow."""
+    async def pace_upload(self, seconds: float) -> None:
+        """After a piece of a large body that took so long to store. Bodies that pile up take new
+        pages, which is slow, and in a virtual machine may be ten times slower still.
+        """
         pacer, allowance = self._desk.pacer, self._desk.allowances[self.tenant.name]
         if allowance.body_bytes > _UNPACED_BYTES:
             self._is_long = True
             if pacer.has_company():
                 async with allowance.long_uploads:
-                    await pacer.rest(_SLICES_PER_PIECE)
+                    await pacer.rest(
+                        min(max(seconds / _SLICE_SECONDS, _SLICES_PER_PIECE), _MOST_SLICES)
+                    )
 
     def refuse(self, error: Exception) -> Refusal:
         """For the exception being handled."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import zlib
 from collections.abc import AsyncIterator, Coroutine
 from http import HTTPStatus
@@ -33,12 +34,13 @@ async def read_body(request: Request, call: Call) -> memoryview:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in _chunks(request):
                 permit.hold_body(len(chunk))
+                start = time.perf_counter()
                 if (end := size + len(chunk)) > len(body):
                     body, before = np.empty(2 * end, np.uint8).data, body
                     body[:size] = before[:size]
                 body[size:end], size = chunk, end
                 if len(chunk) >= _LARGE_CHUNK_BYTES:
-                    await call.pace_upload()
+                    await call.pace_upload(time.perf_counter() - start)
     except TimeoutError:
         message = f"the body did not arrive within {UPLOAD_SECONDS} s"
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
