@@ -75,7 +75,9 @@ def parse(body: memoryview, *, has_tensors: bool = False) -> Steps[Any]:
     parts.append(text[start:])
     if sum(map(len, parts)) > MAX_REQUEST_TEXT_BYTES:
         raise _too_much(f"{MAX_REQUEST_TEXT_BYTES:,} bytes")
-    document = _parsed(b"".join(parts))
+    rest = b"".join(parts)
+    yield
+    document = _parsed(rest)
     yield
     match document:
         case {"inputs": list(inputs)} if named:

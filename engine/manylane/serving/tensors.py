@@ -30,7 +30,7 @@ _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _JSON_NAMES = {bool: "a boolean", int: "an integer", float: "a fraction", str: "a string"}
 _LENGTH = struct.Struct("<I")
-_SLICE_ITEMS = 64
+_SLICE_ITEMS, _PIECES_PER_COPY = 64, 8
 
 
 class Elements(Protocol):
@@ -67,7 +67,7 @@ def decode(datatype: str, shape: Sequence[int], data: Data) -> Steps[Array]:
         pieces = _strings_from_bytes(data, count)
     else:
         pieces = [_flatten(data, shape)] if isinstance(data, list) else data.pieces(shape)
-    arrays, done = [np.empty(0, dtype)], 0
+    arrays, done = list[Array](), 0
     for piece in pieces:
         if done:
             yield
@@ -77,7 +77,17 @@ def decode(datatype: str, shape: Sequence[int], data: Data) -> Steps[Array]:
         done += len(piece)
     if done != count:
         raise InputError(f"shape {list(shape)} has {count:,} elements, and data has {done:,}")
-    return np.concatenate(arrays).reshape(shape)
+    return (yield from _joined(arrays, np.empty(count, dtype))).reshape(shape)
+
+
+def _joined(arrays: list[Array], whole: Array) -> Steps[Array]:
+    start = 0
+    for number, array in enumerate(arrays, 1):
+        whole[start : start + len(array)] = array
+        start += len(array)
+        if number % _PIECES_PER_COPY == 0:
+            yield
+    return whole
 
 
 def decode_raw(info: TensorInfo, data: memoryview) -> Array:
