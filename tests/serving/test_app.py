@@ -17,7 +17,16 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import manylane as ml
-from manylane.serving import allowance, create_app, intake, journal, preloading, repository
+from manylane.serving import (
+    allowance,
+    calls,
+    create_app,
+    intake,
+    journal,
+    pacing,
+    preloading,
+    repository,
+)
 from tests.profiling.helpers import Recorder
 from tests.runtime import helpers as models
 from tests.runtime.helpers import until
@@ -432,3 +441,22 @@ async def test_histograms_and_the_format_that_was_asked_for(connect):
     assert len([*openmetrics.text_string_to_metric_families(newer.text)]) > 20
     if promtool := shutil.which("promtool"):
         subprocess.run([promtool, "check", "metrics"], input=plain.content, check=True)
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+async def test_bodies_that_pile_up_arrive_whole(connect, monkeypatch, is_declared):
+    client = await connect()
+    body = json.dumps(linear_request()).replace(",", "," + " " * 9000).encode()
+
+    async def pieces():
+        for start in range(0, len(body), 70_000):
+            yield body[start : start + 70_000]
+
+    monkeypatch.setattr(calls, "_UNPACED_BYTES", -1)
+    monkeypatch.setattr(pacing.Pacer, "has_company", lambda _: True)
+    headers = {"content-length": str(len(body))} if is_declared else {}
+    assert len(body) > 140_000
+    posts = [
+        client.post("/v2/models/linear/infer", content=pieces(), headers=headers) for _ in "ab"
+    ]
+    assert all(map(is_linear, await asyncio.gather(*posts)))

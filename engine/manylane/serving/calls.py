@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,10 +11,13 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from structlog.contextvars import bound_contextvars
 
+from manylane.graph import Array
 from manylane.profiling import spans
 from manylane.runtime.outputs import Timing
+from manylane.runtime.pages import Pages
 from manylane.serving.access import Access, Tenant
 from manylane.serving.allowance import Allowance, Permit
 from manylane.serving.journal import Journal
@@ -24,7 +28,7 @@ from manylane.serving.tally import Tally
 T = TypeVar("T")
 
 CLIENT_LEFT = 499
-_SLICE_SECONDS, _MOST_SLICES = 0.0002, 25
+_LARGE_PIECE_BYTES = 64 << 10
 _UNPACED_BYTES, _SLICES_PER_PIECE = 16 << 20, 8
 _NOBODY = Tenant("", 0, (), admin=False)
 
@@ -95,18 +99,26 @@ class Call(AsyncExitStack):
         async with self._desk.allowances[self.tenant.name].long_work:
             return await self._desk.pacer.finish(steps)
 
-    async def pace_upload(self, seconds: float) -> None:
-        """After a piece of a large body that took so long to store. Bodies that pile up take new
-        pages, which is slow, and in a virtual machine may be ten times slower still.
-        """
+    def buffer(self, nbytes: int) -> Array:
+        """For a body. One that joins a pile stays out of the heap, whose pages the loop reuses."""
+        if nbytes >= _LARGE_PIECE_BYTES and self._has_pile() and self._desk.pacer.has_company():
+            return Pages(nbytes, is_sparse=True).bytes
+        return np.empty(nbytes, np.uint8)
+
+    async def store(self, piece: bytes, place: Array) -> None:
+        """Bodies that pile up take new pages, for which a virtual machine may wait milliseconds."""
         pacer, allowance = self._desk.pacer, self._desk.allowances[self.tenant.name]
-        if allowance.body_bytes > _UNPACED_BYTES:
-            self._is_long = True
-            if pacer.has_company():
-                async with allowance.long_uploads:
-                    await pacer.rest(
-                        min(max(seconds / _SLICE_SECONDS, _SLICES_PER_PIECE), _MOST_SLICES)
-                    )
+        is_piled = len(piece) >= _LARGE_PIECE_BYTES and self._has_pile()
+        self._is_long |= is_piled
+        if is_piled and pacer.has_company():
+            async with allowance.long_uploads:
+                await asyncio.to_thread(np.copyto, place, np.frombuffer(piece, np.uint8))
+                await pacer.rest(_SLICES_PER_PIECE)
+        else:
+            place.data[:] = piece
+
+    def _has_pile(self) -> bool:
+        return self._desk.allowances[self.tenant.name].body_bytes > _UNPACED_BYTES
 
     def refuse(self, error: Exception) -> Refusal:
         """For the exception being handled."""

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import zlib
 from collections.abc import AsyncIterator, Coroutine
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from manylane.errors import InputError
@@ -19,7 +17,7 @@ from manylane.serving.refusals import Refusal, quote
 T = TypeVar("T")
 
 UPLOAD_SECONDS = 60
-_LARGE_CHUNK_BYTES, _MOST_EXCESS_BYTES = 64 << 10, 1 << 20
+_MOST_EXCESS_BYTES = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -29,22 +27,20 @@ async def read_body(request: Request, call: Call) -> memoryview:
     length = request.headers.get("content-length", "")
     permit.check_size(declared := int(length) if length.isdecimal() else 0)
     # Its pages cost nothing until they are written, and growing a buffer would copy it again.
-    body, size = np.empty(declared, np.uint8).data, 0
+    body, size = call.buffer(declared), 0
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in _chunks(request):
                 permit.hold_body(len(chunk))
-                start = time.perf_counter()
                 if (end := size + len(chunk)) > len(body):
-                    body, before = np.empty(2 * end, np.uint8).data, body
+                    body, before = call.buffer(2 * end), body
                     body[:size] = before[:size]
-                body[size:end], size = chunk, end
-                if len(chunk) >= _LARGE_CHUNK_BYTES:
-                    await call.pace_upload(time.perf_counter() - start)
+                await call.store(chunk, body[size:end])
+                size = end
     except TimeoutError:
         message = f"the body did not arrive within {UPLOAD_SECONDS} s"
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
-    return body[:size]
+    return body[:size].data
 
 
 def _chunks(request: Request) -> AsyncIterator[bytes]:

@@ -34,7 +34,7 @@ class Pacer:
     def has_company(self) -> bool:
         return time.monotonic() < self._short_request_at + _RECENT_SECONDS
 
-    async def rest(self, slices: float = 1) -> None:
+    async def rest(self, slices: int = 1) -> None:
         await asyncio.sleep(slices * _REST_SECONDS * self.has_company())
 
     async def finish(self, steps: Steps[T]) -> T:
