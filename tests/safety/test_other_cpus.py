@@ -132,6 +132,11 @@ def test_levels_share_the_kernels_that_they_cannot_differ_in(level, basic):
     assert not any(map(is_shared, ("sweep.sweep", "blockwise.multiply", "walk.advance")))
 
 
+def test_a_width_that_is_emulated_shares_with_no_level():
+    emulated = LEVELS["avx2"]._replace(lanes=16, registers=32)
+    assert cache.level_for(emulated, "copy") == emulated
+
+
 def test_a_shared_kernel_is_the_same_whichever_level_compiles_it():
     def instructions(level):
         return stretches(listing(level, "depthwise.depthwise", **WINDOW, integers=True))
