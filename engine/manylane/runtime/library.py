@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -179,9 +179,8 @@ class Library:
 def _importing_meanwhile(properties: Properties) -> Iterator[None]:
     """Reading and hashing a model release the GIL, which is time for this slow import."""
     backend = "manylane.backends.cpu.backend"
-    with ExitStack() as stack:
+    with ThreadPoolExecutor(1, "manylane importing") as beside:
         if backend not in sys.modules and "cpu" in properties.backends:
-            beside = stack.enter_context(ThreadPoolExecutor(1, "manylane importing"))
             with suppress(RuntimeError):  # Without a thread, the load imports it later.
                 beside.submit(importlib.import_module, backend)
         yield

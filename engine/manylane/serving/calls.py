@@ -101,14 +101,14 @@ class Call(AsyncExitStack):
 
     def buffer(self, nbytes: int) -> Array:
         """For a body. One that joins a pile stays out of the heap, whose pages the loop reuses."""
-        if nbytes >= _LARGE_PIECE_BYTES and self._has_pile() and self._desk.pacer.has_company():
+        if self._joins_pile(nbytes) and self._desk.pacer.has_company():
             return Pages(nbytes, is_sparse=True).bytes
         return np.empty(nbytes, np.uint8)
 
     async def store(self, piece: bytes, place: Array) -> None:
         """Bodies that pile up take new pages, for which a virtual machine may wait milliseconds."""
         pacer, allowance = self._desk.pacer, self._desk.allowances[self.tenant.name]
-        is_piled = len(piece) >= _LARGE_PIECE_BYTES and self._has_pile()
+        is_piled = self._joins_pile(len(piece))
         self._is_long |= is_piled
         if is_piled and pacer.has_company():
             async with allowance.long_uploads:
@@ -117,8 +117,9 @@ class Call(AsyncExitStack):
         else:
             place.data[:] = piece
 
-    def _has_pile(self) -> bool:
-        return self._desk.allowances[self.tenant.name].body_bytes > _UNPACED_BYTES
+    def _joins_pile(self, nbytes: int) -> bool:
+        held = self._desk.allowances[self.tenant.name].body_bytes
+        return nbytes >= _LARGE_PIECE_BYTES and held > _UNPACED_BYTES
 
     def refuse(self, error: Exception) -> Refusal:
         """For the exception being handled."""
