@@ -10,7 +10,7 @@ import manylane as ml
 from manylane_workers import pool
 from tests.networks.decoder import decoder, request
 from tests.networks.helpers import bits, model, noise
-from tests.runtime.helpers import Recorder
+from tests.runtime.helpers import ENDLESS, Recorder, counter
 
 
 def images():
@@ -65,6 +65,12 @@ async def test_bits_do_not_depend_on_pauses(make, threads):
     with mock.patch.multiple(pool, SLICE_NS=0, LONG_SLICE_NS=0):  # a slice is one work item
         async with ml.Runtime(threads=threads, logger=log) as runtime:
             network = await runtime.load(source, profiling=True)
+            # A run pauses only while another waits, so rivals want every core to the end.
+            rival = await runtime.load(counter())
+            rivals = [asyncio.create_task(rival.infer(ENDLESS, tenant=t)) for t in "yz"[:threads]]
             answers = await asyncio.gather(*[network.infer(inputs, tenant=t) for t in "abc"])
+            for each in rivals:
+                each.cancel()
+            await asyncio.wait(rivals)
     assert [bits(each.values()) for each in answers] == [expected] * 3
     assert [len(each["slices"]) >= 10 for each in log.named("inference.profile")] == [True] * 3
